@@ -1,0 +1,13 @@
+//! What tests, benchmarks and `qedr-rs run` share with the emulator.
+//!
+//! The functions work in a process started by `qedr-rs run --emulate`. They name an object by its
+//! context's `cmd_fd` and its `handle`, both public fields of the libibverbs structs.
+
+mod call;
+pub mod config;
+mod record;
+mod stats;
+
+pub use call::*;
+pub use record::{Record, RecordKind};
+pub use stats::{Count, Counters, Fault, Stats, TALLY_SLOTS, Tallied, Violation};
