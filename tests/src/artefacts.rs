@@ -1,0 +1,31 @@
+//! The release build that the tests run.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+pub fn workspace_root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this package is in the workspace")
+}
+
+/// Where `qedr-rs`, `libqedr_rs.so` and `libqedr_emu.so` are. The first call builds them.
+pub fn release_directory() -> &'static Path {
+    static BUILT: OnceLock<Result<PathBuf, String>> = OnceLock::new();
+    BUILT.get_or_init(build).as_ref().unwrap_or_else(|log| panic!("the build failed:\n{log}"))
+}
+
+fn build() -> Result<PathBuf, String> {
+    let test = std::env::current_exe().expect("the test has a path");
+    let target = test.ancestors().nth(3).expect("tests are in TARGET/PROFILE/deps");
+    let output = Command::new(env!("CARGO"))
+        .args(["build", "--release", "--target-dir"])
+        .arg(target)
+        .current_dir(workspace_root())
+        .output()
+        .expect("cargo starts");
+    if output.status.success() {
+        Ok(target.join("release"))
+    } else {
+        Err(String::from_utf8_lossy(&output.stderr).into_owned())
+    }
+}

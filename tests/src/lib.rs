@@ -1,0 +1,22 @@
+//! Runs programs and test bodies under `qedr-rs run --emulate`, from the release build.
+//!
+//! ```no_run
+//! use qedr_tests::Emulated;
+//!
+//! let outcome = Emulated::stock().run(["ibv_devinfo", "-v"]).passed();
+//! assert!(outcome.stdout.contains("qedr0"));
+//!
+//! Emulated::ours().nics(2).flags(["--kernel", "no-dpm"]).test(|| {
+//!     assert_eq!(qedr_client::device_names().unwrap(), ["qedr0", "qedr1"]);
+//! });
+//! ```
+
+mod artefacts;
+mod body;
+mod emulated;
+mod outcome;
+
+pub use artefacts::{release_directory, workspace_root};
+pub use body::Body;
+pub use emulated::{Emulated, Provider, Running, unique_address};
+pub use outcome::Outcome;
