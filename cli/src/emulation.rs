@@ -1,0 +1,144 @@
+//! The emulated NICs of one run: their flags, their addresses and what they counted.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, UdpSocket};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::symlink;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use qedr_emu_api::config::{self, Config, Device, Faults, MAX_NICS, ROCE_PORT};
+use qedr_emu_api::{Counters, Stats, TALLY_SLOTS};
+
+use crate::session::Provider;
+
+#[derive(clap::Args, Default)]
+#[group(skip)]
+#[command(next_help_heading = "Emulator")]
+pub struct Options {
+    /// The NIC's address, which is also GID 0; a comma-separated list for several [default: a free one]
+    #[arg(long, value_name = "127.X.Y.Z", value_delimiter = ',', value_parser = loopback)]
+    #[arg(requires = "emulate")]
+    pub addr: Vec<Ipv4Addr>,
+
+    /// How many NICs the command sees [default: one for each address]
+    #[arg(long, value_name = "N", requires = "emulate")]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=MAX_NICS as i64))]
+    pub nics: Option<u8>,
+
+    /// Write the NICs' packets to FILE, for Wireshark
+    #[arg(long, value_name = "FILE", requires = "emulate")]
+    pub pcap: Option<PathBuf>,
+
+    /// Write the bytes of each WQE, doorbell, DPM burst and CQE to FILE, as lines of JSON
+    #[arg(long, value_name = "FILE", requires = "emulate")]
+    pub record: Option<PathBuf>,
+
+    /// Print a decoded line for each WQE, doorbell, DPM burst and CQE
+    #[arg(long, requires = "emulate")]
+    pub trace: bool,
+
+    #[command(flatten, next_help_heading = "Emulated device")]
+    pub device: Device,
+
+    #[command(flatten, next_help_heading = "Injected faults")]
+    pub faults: Faults,
+}
+
+fn loopback(text: &str) -> Result<Ipv4Addr, &'static str> {
+    let hosts = Ipv4Addr::new(127, 0, 0, 1)..=Ipv4Addr::new(127, 255, 255, 254);
+    let address = text.trim().parse().ok().filter(|address| hosts.contains(address));
+    address.ok_or("expected a loopback address, such as 127.0.0.2")
+}
+
+pub struct Emulation {
+    directory: PathBuf,
+    _claims: Vec<Claim>,
+}
+
+impl Emulation {
+    pub fn prepare(directory: &Path, provider: Provider, options: &Options) -> Result<Self> {
+        let claims = claim_addresses(options)?;
+        let config = Config {
+            addresses: claims.iter().map(|claim| claim.address).collect(),
+            stock: provider == Provider::Stock,
+            record: options.record.is_some(),
+            pcap: options.pcap.is_some(),
+            trace: options.trace,
+            device: options.device.clone(),
+            faults: options.faults.clone(),
+        };
+        fs::write(directory.join(config::CONFIG_FILE), serde_json::to_vec(&config)?)?;
+        fs::create_dir(directory.join(config::TALLY_DIRECTORY))?;
+        if let Some(path) = &options.record {
+            create(path)?;
+            symlink(path::absolute(path)?, directory.join(config::RECORD_LINK))?;
+        }
+        if let Some(path) = &options.pcap {
+            let header = [0xa1b2_c3d4_u32, 0x0004_0002, 0, 0, 65535, 1].map(u32::to_le_bytes);
+            create(path)?.write_all(header.as_flattened())?;
+            symlink(path::absolute(path)?, directory.join(config::PCAP_LINK))?;
+        }
+        Ok(Self { directory: directory.into(), _claims: claims })
+    }
+
+    /// The sums over every process so far.
+    pub fn stats(&self) -> Result<Stats> {
+        let mut sums = [0; TALLY_SLOTS];
+        for entry in fs::read_dir(self.directory.join(config::TALLY_DIRECTORY))? {
+            for (sum, count) in sums.iter_mut().zip(fs::read(entry?.path())?.as_chunks().0) {
+                *sum += u64::from_ne_bytes(*count);
+            }
+        }
+        let provider = self.directory.join(config::PROVIDER_LINK).canonicalize().ok();
+        let provider = provider.map(|path| path.to_string_lossy().into_owned());
+        Ok(Stats { provider, counters: Counters::from_tally(&sums) })
+    }
+}
+
+pub fn create(path: &Path) -> Result<File> {
+    File::create(path).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// An address that no other run can take while this exists.
+struct Claim {
+    address: Ipv4Addr,
+    _socket: UnixDatagram,
+}
+
+impl Claim {
+    fn new(address: Ipv4Addr) -> io::Result<Self> {
+        let name = SocketAddr::from_abstract_name(format!("qedr-emu/{address}"))?;
+        let socket = UnixDatagram::bind_addr(&name)?;
+        UdpSocket::bind((address, ROCE_PORT))?;
+        Ok(Self { address, _socket: socket })
+    }
+}
+
+fn claim_addresses(options: &Options) -> Result<Vec<Claim>> {
+    let count = options.nics.map_or(options.addr.len().max(1), usize::from);
+    let most = count.min(MAX_NICS.into());
+    if options.addr.len() > most {
+        bail!("--addr names {} addresses, for at most {most} NICs", options.addr.len());
+    }
+    let mut claims = Vec::new();
+    for &address in &options.addr {
+        claims.push(Claim::new(address).map_err(|error| match error.kind() {
+            io::ErrorKind::AddrInUse => {
+                anyhow::anyhow!("{address} is in use; give another --addr, or none for a free one")
+            }
+            _ => anyhow::anyhow!("cannot use {address}: {error}"),
+        })?);
+    }
+    // Clear of 127.0.x.x, which people pick by hand, and different for runs that follow each other.
+    let [_, _, high, low] = std::process::id().to_be_bytes();
+    let free =
+        (1..=254).filter_map(|host| Claim::new(Ipv4Addr::new(127, 128 | high, low, host)).ok());
+    claims.extend(free.take(count - claims.len()));
+    if claims.len() < count {
+        bail!("no loopback address has UDP port {ROCE_PORT} free");
+    }
+    Ok(claims)
+}

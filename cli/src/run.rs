@@ -1,0 +1,52 @@
+//! `qedr-rs run`.
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::emulation;
+use crate::process::{Ending, Supervisor};
+use crate::session::{Provider, Session};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Use an emulated NIC, which needs neither hardware nor root
+    #[arg(long)]
+    emulate: bool,
+
+    /// Use the system's C provider instead of this one
+    #[arg(long)]
+    stock: bool,
+
+    /// The program and its arguments
+    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
+    #[arg(value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+
+    /// On exit, write the provider's path and the NICs' counts to FILE, as JSON
+    #[arg(long, value_name = "FILE", requires = "emulate", help_heading = "Emulator")]
+    stats: Option<PathBuf>,
+
+    #[command(flatten)]
+    emulator: emulation::Options,
+}
+
+pub fn run(arguments: Arguments) -> Result<Ending> {
+    let provider = if arguments.stock { Provider::Stock } else { Provider::Ours };
+    let supervisor = Supervisor::new()?;
+    qedr_client::library()?;
+    ensure!(arguments.emulate, "there is no FastLinQ NIC here; --emulate provides one");
+    let session = Session::new(provider, arguments.emulate.then_some(&arguments.emulator))?;
+    let stats_file = arguments.stats.as_deref().map(emulation::create).transpose()?;
+
+    let ending =
+        supervisor.run(session.command(&arguments.command[0]).args(&arguments.command[1..]))?;
+
+    if let (Some(mut file), Some(emulation)) = (stats_file, &session.emulation) {
+        let json = serde_json::to_string_pretty(&emulation.stats()?)?;
+        writeln!(file, "{json}").context("cannot write the --stats file")?;
+    }
+    Ok(ending)
+}

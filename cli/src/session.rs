@@ -1,0 +1,81 @@
+//! The private directory and the environment that put a command on one provider.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use qedr_emu_api::config::DIRECTORY_VARIABLE;
+use tempfile::TempDir;
+
+use crate::emulation::{self, Emulation};
+use crate::libraries::{self, EMULATOR, PROVIDER};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Provider {
+    Ours,
+    Stock,
+}
+
+pub struct Session {
+    environment: Vec<(&'static str, OsString)>,
+    pub emulation: Option<Emulation>,
+    _directory: TempDir,
+}
+
+impl Session {
+    pub fn new(provider: Provider, emulate: Option<&emulation::Options>) -> Result<Self> {
+        let directory = private_directory()?;
+        let path = directory.path();
+        PROVIDER.place_in(path)?;
+        let driver = match provider {
+            Provider::Ours => libraries::link_provider(path)?,
+            // Named outright, so that it wins even where ours is enabled.
+            Provider::Stock => PathBuf::from("qedr"),
+        };
+        let mut environment = vec![first_in("RDMAV_DRIVERS", &driver)];
+        let mut emulation = None;
+        if let Some(options) = emulate {
+            environment.push(last_in("LD_PRELOAD", &EMULATOR.place_in(path)?));
+            environment.push((DIRECTORY_VARIABLE, path.into()));
+            emulation = Some(Emulation::prepare(path, provider, options)?);
+        }
+        Ok(Self { environment, emulation, _directory: directory })
+    }
+
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.envs(self.environment.iter().cloned());
+        command
+    }
+}
+
+/// `LD_PRELOAD` and `RDMAV_DRIVERS` have no quoting and libibverbs keeps paths in short buffers,
+/// so a `TMPDIR` that they cannot carry is passed over.
+fn private_directory() -> Result<TempDir> {
+    let is_plain = |path: &str| {
+        path.starts_with('/') && path.len() <= 128 && !path.contains([' ', '\t', ':', ';', '$'])
+    };
+    let parent = Some(env::temp_dir()).filter(|path| path.to_str().is_some_and(is_plain));
+    let parent = parent.unwrap_or_else(|| "/tmp".into());
+    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+    let directory =
+        tempfile::Builder::new().prefix("qedr-rs-").permissions(private).tempdir_in(&parent);
+    directory.with_context(|| format!("cannot make a directory in {}", parent.display()))
+}
+
+fn inherited(variable: &str) -> Option<OsString> {
+    env::var_os(variable).filter(|list| !list.is_empty())
+}
+
+fn first_in(variable: &'static str, entry: &Path) -> (&'static str, OsString) {
+    let entries: Vec<_> = [entry.into()].into_iter().chain(inherited(variable)).collect();
+    (variable, entries.join(OsStr::new(":")))
+}
+
+/// Sanitizer runtimes insist on being the first preloaded library.
+fn last_in(variable: &'static str, entry: &Path) -> (&'static str, OsString) {
+    let entries: Vec<_> = inherited(variable).into_iter().chain([entry.into()]).collect();
+    (variable, entries.join(OsStr::new(":")))
+}
