@@ -44,9 +44,16 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
     let ending =
         supervisor.run(session.command(&arguments.command[0]).args(&arguments.command[1..]))?;
 
-    if let (Some(mut file), Some(emulation)) = (stats_file, &session.emulation) {
-        let json = serde_json::to_string_pretty(&emulation.stats()?)?;
-        writeln!(file, "{json}").context("cannot write the --stats file")?;
+    if let Some(emulation) = &session.emulation {
+        let stats = emulation.stats()?;
+        if let Some(mut file) = stats_file {
+            let json = serde_json::to_string_pretty(&stats)?;
+            writeln!(file, "{json}").context("cannot write the --stats file")?;
+        }
+        if let Some(library) = stats.provider {
+            let served = Provider::of(library.as_ref());
+            ensure!(served == provider, "{library} served the device, instead of {provider}");
+        }
     }
     Ok(ending)
 }

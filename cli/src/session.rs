@@ -1,9 +1,9 @@
 //! The private directory and the environment that put a command on one provider.
 
-use std::env;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fmt};
 
 use anyhow::{Context, Result};
 use qedr_emu_api::config::DIRECTORY_VARIABLE;
@@ -16,6 +16,22 @@ use crate::libraries::{self, EMULATOR, PROVIDER};
 pub enum Provider {
     Ours,
     Stock,
+}
+
+impl Provider {
+    /// Whose `library` is, given with links resolved.
+    pub fn of(library: &Path) -> Self {
+        if library.ends_with(PROVIDER.file_name) { Self::Ours } else { Self::Stock }
+    }
+}
+
+impl fmt::Display for Provider {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(match self {
+            Self::Ours => "qedr-rs",
+            Self::Stock => "the stock provider",
+        })
+    }
 }
 
 pub struct Session {
