@@ -1,16 +1,25 @@
 //! The project's chores: `cargo xtask --help`.
 
 mod bindings;
+mod check;
+mod demo;
 mod hsi;
+mod packages;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::Parser;
-use xshell::Shell;
+use xshell::{Shell, cmd};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Chore {
+    /// Run ibv_rc_pingpong on the provider between two emulated NICs, installing what is missing
+    Demo,
+    /// Run the tests, installing what is missing
+    Test(check::TestOptions),
+    /// Run rustfmt, clippy and shellcheck on all the code
+    Lint,
     /// Regenerate hsi/src/generated.rs from hsi/layouts.hsi
     Gen,
     /// Regenerate rdma-core-sys from the installed C headers
@@ -24,9 +33,24 @@ fn shell() -> anyhow::Result<Shell> {
     Ok(sh)
 }
 
+/// Builds the command and its libraries, and returns their directory.
+fn build_release(sh: &Shell) -> anyhow::Result<PathBuf> {
+    cmd!(sh, "cargo build --release --locked").run()?;
+    Ok(target_directory(sh)?.join("release"))
+}
+
+fn target_directory(sh: &Shell) -> anyhow::Result<PathBuf> {
+    let metadata = cmd!(sh, "cargo metadata --format-version 1 --no-deps").read()?;
+    let mut metadata: serde_json::Value = serde_json::from_str(&metadata)?;
+    Ok(serde_json::from_value(metadata["target_directory"].take())?)
+}
+
 fn main() -> anyhow::Result<()> {
     let sh = shell()?;
     match Chore::parse() {
+        Chore::Demo => demo::run(&sh),
+        Chore::Test(options) => check::test(&sh, &options),
+        Chore::Lint => check::lint(&sh),
         Chore::Gen => hsi::generate(&sh),
         Chore::Bindings => bindings::generate(&sh),
     }

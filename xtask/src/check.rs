@@ -1,0 +1,58 @@
+//! `cargo xtask lint` and `cargo xtask test`.
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::packages;
+
+/// The programs that the tests run, besides [`packages::VERBS`].
+const TEST_PACKAGES: &[&str] = &[
+    "gcc",
+    "git",
+    "gzip",
+    "libfabric-bin",
+    "libfabric-dev",
+    "libibverbs-dev",
+    "librdmacm-dev",
+    "man-db",
+    "perftest",
+    "python3-pyverbs",
+    "rdmacm-utils",
+    "tshark",
+    "ucx-utils",
+];
+
+const SHELL_SCRIPTS: &[&str] = &[".ci/run"];
+
+#[derive(clap::Args)]
+pub struct TestOptions {
+    /// Also run under these releases of rdma-core, from conda-forge (needs micromamba)
+    #[arg(long, value_name = "56,65", value_delimiter = ',')]
+    rdma_core: Vec<u32>,
+}
+
+pub fn lint(sh: &Shell) -> Result<()> {
+    packages::install(sh, &["shellcheck"])?;
+    cmd!(sh, "shellcheck {SHELL_SCRIPTS...}").run()?;
+    let target = crate::target_directory(sh)?;
+    for manifest in ["Cargo.toml", "fuzz/Cargo.toml"].into_iter().filter(|m| sh.path_exists(m)) {
+        cmd!(sh, "cargo fmt --manifest-path {manifest} --all --check").run()?;
+        let clippy = cmd!(sh, "cargo clippy --manifest-path {manifest} --target-dir {target}");
+        clippy.args(["--workspace", "--all-targets", "--", "-D", "warnings"]).run()?;
+    }
+    Ok(())
+}
+
+pub fn test(sh: &Shell, options: &TestOptions) -> Result<()> {
+    packages::install(sh, &[packages::VERBS, TEST_PACKAGES].concat())?;
+    for &release in &options.rdma_core {
+        packages::install_rdma_core(sh, release)?;
+    }
+    crate::build_release(sh)?;
+    cmd!(sh, "cargo test --workspace --locked --no-fail-fast").run()?;
+    if !options.rdma_core.is_empty() {
+        // The same selection of packages, so that nothing is built again.
+        cmd!(sh, "cargo test --workspace --test programs -- --ignored other_releases").run()?;
+    }
+    Ok(())
+}

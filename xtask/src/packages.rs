@@ -1,0 +1,48 @@
+//! Getting what the chores need from Debian's and conda-forge's packages.
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+/// libibverbs, the stock provider and `ibv_rc_pingpong`.
+pub const VERBS: &[&str] = &["libibverbs1", "ibverbs-providers", "ibverbs-utils"];
+
+/// Installs those of the Debian packages that are missing.
+pub fn install(sh: &Shell, packages: &[&str]) -> Result<()> {
+    let format = "--showformat=${db:Status-Status} ${Package}\n";
+    let Ok(known) = cmd!(sh, "dpkg-query --show {format}").read() else {
+        eprintln!(
+            "This is not Debian or Ubuntu, so install these yourself: {}",
+            packages.join(" ")
+        );
+        return Ok(());
+    };
+    let installed: Vec<_> =
+        known.lines().filter_map(|line| line.strip_prefix("installed ")).collect();
+    let missing: Vec<_> = packages.iter().filter(|name| !installed.contains(name)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let apt_get = || -> Result<_> {
+        let is_root = cmd!(sh, "id -u").read()? == "0";
+        let env = if is_root { cmd!(sh, "env") } else { cmd!(sh, "sudo env") };
+        Ok(env.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]))
+    };
+    // pyverbs' test suite is filed as documentation, which container images leave out.
+    let with_suite = "Dpkg::Options::=--path-include=/usr/share/doc/rdma-core/*";
+    let advice = || format!("cannot install {missing:?}; install them as root, then try again");
+    apt_get()?.arg("update").run().with_context(advice)?;
+    let install = apt_get()?.args(["install", "--no-install-recommends", "-o", with_suite]);
+    install.args(&missing).run().with_context(advice)
+}
+
+/// Puts conda-forge's build of an rdma-core release in `target/rdma-core/RELEASE`.
+pub fn install_rdma_core(sh: &Shell, release: u32) -> Result<()> {
+    let prefix = sh.current_dir().join(format!("target/rdma-core/{release}"));
+    if prefix.join("lib/libibverbs.so.1").exists() {
+        return Ok(());
+    }
+    let package = format!("rdma-core={release}");
+    cmd!(sh, "micromamba create --yes --quiet --prefix {prefix} --channel conda-forge {package}")
+        .run()
+        .with_context(|| format!("cannot get rdma-core {release}, for which micromamba is needed"))
+}
