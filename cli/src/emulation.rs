@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, UdpSocket};
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{self, Path, PathBuf};
 
@@ -99,7 +99,10 @@ impl Emulation {
 }
 
 pub fn create(path: &Path) -> Result<File> {
-    File::create(path).with_context(|| format!("cannot write {}", path.display()))
+    let mut options = File::options();
+    // Appending, so that /dev/stdout does not overwrite what the command printed.
+    options.write(true).create(true).truncate(true).custom_flags(libc::O_APPEND);
+    options.open(path).with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// An address that no other run can take while this exists.

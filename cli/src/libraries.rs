@@ -1,25 +1,43 @@
 //! Where the provider and the emulator are.
 
-use std::os::unix::fs::symlink;
+use std::borrow::Cow;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use anyhow::{Context, Result};
+use nix::unistd::{AccessFlags, access};
 
 /// The private ABI numbers of the libibverbs releases that the provider serves.
 pub const PRIVATE_ABIS: [u32; 5] = [34, 57, 59, 64, 65];
+/// libibverbs adds `-rdmavN.so` to this.
+pub const PROVIDER_STEM: &str = "libqedr_rs";
 
-#[derive(Clone, Copy)]
 pub struct Library {
     pub file_name: &'static str,
+    /// See `build.rs`.
+    embedded: Option<&'static [u8]>,
 }
 
-pub const PROVIDER: Library = Library { file_name: "libqedr_rs.so" };
-pub const EMULATOR: Library = Library { file_name: "libqedr_emu.so" };
+macro_rules! library {
+    ($file_name:literal) => {
+        Library {
+            file_name: $file_name,
+            #[cfg(embedded)]
+            embedded: Some(include_bytes!(concat!(env!("QEDR_RS_LIBRARIES"), "/", $file_name))),
+            #[cfg(not(embedded))]
+            embedded: None,
+        }
+    };
+}
+
+pub static PROVIDER: Library = library!("libqedr_rs.so");
+pub static EMULATOR: Library = library!("libqedr_emu.so");
 
 impl Library {
     /// The file beside this executable, as in a build, or in `../lib/qedr-rs`, as in a package.
-    fn find(self) -> Result<PathBuf> {
+    pub fn find(&self) -> Result<PathBuf> {
         let beside = env::current_exe()?.with_file_name("");
         let packaged = beside.with_file_name("lib/qedr-rs");
         let mut places = [&beside, &packaged].into_iter();
@@ -33,10 +51,24 @@ impl Library {
         })
     }
 
+    pub fn contents(&self) -> Result<Cow<'static, [u8]>> {
+        match self.embedded {
+            Some(bytes) => Ok(bytes.into()),
+            None => Ok(fs::read(self.find()?)?.into()),
+        }
+    }
+
     /// Makes the library appear in `directory`, and returns its path there.
-    pub fn place_in(self, directory: &Path) -> Result<PathBuf> {
+    pub fn place_in(&self, directory: &Path) -> Result<PathBuf> {
         let path = directory.join(self.file_name);
-        symlink(self.find()?, &path)?;
+        if let Some(bytes) = self.embedded {
+            fs::write(&path, bytes).with_context(|| format!("cannot write {}", path.display()))?;
+            fs::set_permissions(&path, Permissions::from_mode(0o700))?;
+            access(&path, AccessFlags::X_OK)
+                .context("the temporary directory is mounted noexec; set TMPDIR to another")?;
+        } else {
+            symlink(self.find()?, &path)?;
+        }
         Ok(path)
     }
 }
@@ -44,7 +76,7 @@ impl Library {
 /// Gives the provider in `directory` the names that libibverbs looks for, and returns their stem.
 pub fn link_provider(directory: &Path) -> io::Result<PathBuf> {
     for abi in PRIVATE_ABIS {
-        symlink(PROVIDER.file_name, directory.join(format!("libqedr_rs-rdmav{abi}.so")))?;
+        symlink(PROVIDER.file_name, directory.join(format!("{PROVIDER_STEM}-rdmav{abi}.so")))?;
     }
-    Ok(directory.join("libqedr_rs"))
+    Ok(directory.join(PROVIDER_STEM))
 }

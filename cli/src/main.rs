@@ -1,17 +1,28 @@
 //! The `qedr-rs` command.
 
+mod doctor;
+mod driver_files;
 mod emulation;
+mod enable;
+mod helper;
+mod libibverbs;
 mod libraries;
+mod nic;
+mod packaging;
 mod process;
 mod run;
+mod selftest;
 mod session;
 
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
-use crate::process::{Ending, StartError};
+use crate::process::{Ending, Interrupted, StartError};
 
 /// Try, check and enable the Rust libibverbs provider for QLogic/Marvell FastLinQ NICs
 #[derive(Parser)]
@@ -25,6 +36,20 @@ struct Arguments {
 enum Action {
     /// Run one command on the provider, changing nothing on the system
     Run(run::Arguments),
+    /// Show the NICs, their provider and anything that is wrong
+    Doctor(doctor::Arguments),
+    /// Check every opcode on every doorbell path, and compare latency with the stock provider
+    Selftest(selftest::Arguments),
+    /// Make this the system's provider for FastLinQ NICs
+    Enable,
+    /// Undo `enable`
+    Disable,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    #[command(hide = true)]
+    PackageFiles { prefix: PathBuf },
+    #[command(hide = true, subcommand)]
+    Helper(helper::Task),
 }
 
 const USAGE_ERROR: u8 = 2;
@@ -36,13 +61,32 @@ fn main() -> ExitCode {
         Ok(arguments) => arguments,
         Err(error) => return refuse(&error),
     };
-    let (outcome, failure) = match arguments.action {
-        Action::Run(arguments) => (run::run(arguments), CANNOT_RUN),
+    let failure = if matches!(arguments.action, Action::Run(_)) { CANNOT_RUN } else { 1 };
+    let outcome = match arguments.action {
+        Action::Run(arguments) => run::run(arguments),
+        Action::Doctor(arguments) => doctor::run(arguments),
+        Action::Selftest(arguments) => selftest::run(arguments),
+        Action::Enable => enable::enable(),
+        Action::Disable => enable::disable(),
+        Action::Completions { shell } => packaging::print_completions(shell),
+        Action::PackageFiles { prefix } => packaging::write_files(&prefix),
+        Action::Helper(task) => helper::perform(task),
     };
     outcome.map(Ending::finish).unwrap_or_else(|error| {
+        if let Some(&Interrupted(signal)) = error.downcast_ref() {
+            return Ending::Signal(signal as i32).finish();
+        }
         eprintln!("qedr-rs: {error:#}");
         error.downcast_ref().map_or(failure, StartError::exit_code).into()
     })
+}
+
+/// Unlike `print!`, lets a reader such as `head` stop early.
+fn print(text: impl Display) -> io::Result<()> {
+    match write!(io::stdout(), "{text}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result,
+    }
 }
 
 /// Reports a mistake in the arguments on one line.

@@ -1,11 +1,14 @@
 //! Running a command so that signals reach it and nothing is left behind.
 
+use std::cell::Cell;
 use std::ffi::OsString;
+use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
 use std::{fmt, fs, io};
 
 use anyhow::Result;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{self, SigHandler, SigSet, SigmaskHow, Signal, kill};
@@ -29,7 +32,18 @@ impl From<ExitStatus> for Ending {
     }
 }
 
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Code(code) => write!(f, "exited with status {code}"),
+            Self::Signal(number) => write!(f, "was killed by signal {number}"),
+        }
+    }
+}
+
 impl Ending {
+    pub const SUCCESS: Self = Self::Code(0);
+
     /// A shell stops a loop on Ctrl-C only if the command died of that signal.
     pub fn finish(self) -> ExitCode {
         match self {
@@ -79,10 +93,23 @@ impl fmt::Display for StartError {
 
 impl std::error::Error for StartError {}
 
+/// Unwinds to `main`, which then dies of the signal.
+#[derive(Debug)]
+pub struct Interrupted(pub Signal);
+
+impl fmt::Display for Interrupted {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "interrupted by {}", self.0)
+    }
+}
+
+impl std::error::Error for Interrupted {}
+
 /// Holds back the signals that would end this process. Make it before any file or thread.
 pub struct Supervisor {
     signals: SignalFd,
     original_mask: SigSet,
+    interruption: Cell<Option<Signal>>,
 }
 
 impl Supervisor {
@@ -92,28 +119,38 @@ impl Supervisor {
         let original_mask = held.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         restore_default(Signal::SIGCHLD);
         prctl::set_child_subreaper(true)?;
-        Ok(Self { signals: SignalFd::with_flags(&held, SfdFlags::SFD_CLOEXEC)?, original_mask })
+        let signals = SignalFd::with_flags(&held, SfdFlags::SFD_CLOEXEC)?;
+        Ok(Self { signals, original_mask, interruption: Cell::new(None) })
+    }
+
+    pub fn stop_if_interrupted(&self) -> Result<(), Interrupted> {
+        self.interruption.get().map_or(Ok(()), |signal| Err(Interrupted(signal)))
     }
 
     /// Runs `command` to its end. If it was interrupted, whatever it started is ended too.
     pub fn run(&self, command: &mut Command) -> Result<Ending> {
         let child = self.start(command)?;
-        let mut interrupted = false;
+        let mut watched = [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)];
+        let mut may_predate_child = poll(&mut watched, PollTimeout::ZERO)? > 0;
         loop {
             let Some(received) = self.signals.read_signal()? else { continue };
             let signal = Signal::try_from(received.ssi_signo as i32)?;
             if signal != Signal::SIGCHLD {
-                interrupted |= ENDING_SIGNALS.contains(&signal);
-                // The terminal sends its keys to the command as well, but a hang-up may come to us alone.
-                if received.ssi_code != libc::SI_KERNEL || signal == Signal::SIGHUP {
+                if ENDING_SIGNALS.contains(&signal) {
+                    self.interruption.set(Some(signal));
+                }
+                // The terminal sends its keys to the command too, but a hang-up may reach us alone.
+                let is_key = received.ssi_code == libc::SI_KERNEL && signal != Signal::SIGHUP;
+                if may_predate_child || !is_key {
                     kill(child, signal)?;
                 }
             } else if let Some(status) = reap(child) {
-                if interrupted {
+                if self.interruption.get().is_some() {
                     end_descendants()?;
                 }
                 return Ok(status.into());
             }
+            may_predate_child = false;
         }
     }
 

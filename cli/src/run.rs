@@ -6,9 +6,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::emulation;
+use crate::libibverbs::Libibverbs;
 use crate::process::{Ending, Supervisor};
 use crate::session::{Provider, Session};
+use crate::{emulation, helper, nic};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -36,9 +37,14 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<Ending> {
     let provider = if arguments.stock { Provider::Stock } else { Provider::Ours };
     let supervisor = Supervisor::new()?;
-    qedr_client::library()?;
-    ensure!(arguments.emulate, "there is no FastLinQ NIC here; --emulate provides one");
+    let libibverbs = Libibverbs::find()?;
+    if provider == Provider::Ours {
+        libibverbs.ensure_supported()?;
+    }
     let session = Session::new(provider, arguments.emulate.then_some(&arguments.emulator))?;
+    if !arguments.emulate {
+        ensure_nics_served(&supervisor, &session, provider)?;
+    }
     let stats_file = arguments.stats.as_deref().map(emulation::create).transpose()?;
 
     let ending =
@@ -56,4 +62,15 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
         }
     }
     Ok(ending)
+}
+
+/// libibverbs would hand a NIC to the other provider without a word.
+fn ensure_nics_served(supervisor: &Supervisor, session: &Session, wanted: Provider) -> Result<()> {
+    nic::ensure_any()?;
+    let mut nics = helper::survey(supervisor, session)?;
+    // A container may see devices that it cannot open, beside the one it was given.
+    if nics.iter().any(|nic| nic.error.is_none()) {
+        nics.retain(|nic| nic.error.is_none());
+    }
+    nics.iter().try_for_each(|nic| nic.ensure_served_by(wanted))
 }

@@ -7,12 +7,13 @@ use std::{env, fmt};
 
 use anyhow::{Context, Result};
 use qedr_emu_api::config::DIRECTORY_VARIABLE;
+use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use crate::emulation::{self, Emulation};
 use crate::libraries::{self, EMULATOR, PROVIDER};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Provider {
     Ours,
     Stock,

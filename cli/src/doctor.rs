@@ -1,0 +1,231 @@
+//! `qedr-rs doctor`.
+
+use std::fmt::{self, Display};
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use serde::Serialize;
+
+use crate::driver_files::DriverFiles;
+use crate::helper;
+use crate::libibverbs::Libibverbs;
+use crate::libraries::PROVIDER;
+use crate::nic::{self, Nic, Protocol};
+use crate::process::{Ending, Interrupted, Supervisor};
+use crate::session::{Provider, Session};
+
+/// Above the defaults of 64 KiB and 8 MiB, which RDMA programs soon exhaust.
+const ENOUGH_MEMLOCK: u64 = 64 << 20;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Findings {
+    version: &'static str,
+    libibverbs: Option<Libibverbs>,
+    enabled: bool,
+    /// `None` is unlimited.
+    memlock_bytes: Option<u64>,
+    emulated: bool,
+    devices: Vec<Nic>,
+    problems: Vec<Problem>,
+}
+
+#[derive(Serialize)]
+struct Problem {
+    /// Stable, for scripts.
+    code: &'static str,
+    problem: String,
+    remedy: &'static str,
+}
+
+pub fn run(arguments: Arguments) -> Result<Ending> {
+    let supervisor = Supervisor::new()?;
+    let (memlock, _) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
+    let mut findings = Findings {
+        version: env!("CARGO_PKG_VERSION"),
+        libibverbs: None,
+        enabled: false,
+        memlock_bytes: (memlock != RLIM_INFINITY).then_some(memlock),
+        emulated: qedr_emu_api::is_emulated(),
+        devices: nic::survey(),
+        problems: Vec::new(),
+    };
+    findings.check_devices();
+    findings.check_memlock();
+    match Libibverbs::find() {
+        Ok(libibverbs) => {
+            findings.check_provider(&supervisor, &libibverbs)?;
+            findings.check_configuration(&libibverbs)?;
+            findings.libibverbs = Some(libibverbs);
+        }
+        Err(error) => findings.note(
+            "no_libibverbs",
+            error,
+            "Install the package libibverbs1 (Debian, Ubuntu) or libibverbs (RHEL).",
+        ),
+    }
+    if arguments.json {
+        crate::print(format_args!("{}\n", serde_json::to_string_pretty(&findings)?))?;
+    } else {
+        crate::print(&findings)?;
+    }
+    Ok(Ending::Code((!findings.problems.is_empty()).into()))
+}
+
+impl Findings {
+    fn note(&mut self, code: &'static str, problem: impl Display, remedy: &'static str) {
+        self.problems.push(Problem { code, problem: format!("{problem:#}"), remedy });
+    }
+
+    fn check_devices(&mut self) {
+        let functions = nic::pci_functions();
+        if self.devices.is_empty() && functions.is_empty() {
+            let remedy = "`qedr-rs selftest --emulate` and `qedr-rs run --emulate` need none.";
+            self.note("no_nic", "there is no FastLinQ NIC", remedy);
+        } else if self.devices.is_empty() {
+            self.note(
+                "no_rdma_device",
+                format!("the FastLinQ at {} has no RDMA device", functions.join(", ")),
+                "Run `sudo modprobe qedr`. If that is not enough, turn RDMA on in the NIC's \
+                 firmware settings.",
+            );
+        }
+        for nic in self.devices.clone() {
+            let name = &nic.name;
+            if let Some(error) = &nic.error {
+                self.note(
+                    "unusable_device",
+                    format!("{name}: {error}"),
+                    "Install rdma-core and ibverbs-providers, run `sudo modprobe ib_uverbs`, and \
+                     check that you may write to /dev/infiniband/uverbs*.",
+                );
+                continue;
+            }
+            if nic.port_active == Some(false) {
+                let remedy = "Check the cable, and bring its interface up with `ip link set`.";
+                self.note("port_down", format!("{name}'s port is down"), remedy);
+            }
+            if nic.protocol == Protocol::Roce && nic.gid_index.is_none() {
+                let remedy = "Give its interface an IP address.";
+                self.note("no_gid", format!("{name} has no RoCE v2 GID"), remedy);
+            }
+            if nic.ldpm == Some(false) {
+                self.note(
+                    "no_dpm",
+                    format!("the kernel offers no DPM on {name}, so small sends are slower"),
+                    "DPM needs room in the doorbell BAR for a window per CPU: enlarge the BAR in \
+                     the NIC's firmware settings.",
+                );
+            }
+        }
+    }
+
+    fn check_memlock(&mut self) {
+        let applies = !self.emulated && !nix::unistd::geteuid().is_root();
+        if let Some(bytes) = self.memlock_bytes.filter(|&bytes| applies && bytes < ENOUGH_MEMLOCK) {
+            self.note(
+                "low_memlock",
+                format!("programs can register only {} KiB of memory", bytes >> 10),
+                "Put `* - memlock unlimited` in /etc/security/limits.d/rdma.conf and log in again. \
+                 For a service, set LimitMEMLOCK=infinity.",
+            );
+        }
+    }
+
+    /// Whether `qedr-rs run` would work.
+    fn check_provider(&mut self, supervisor: &Supervisor, libibverbs: &Libibverbs) -> Result<()> {
+        if let Err(error) = libibverbs.ensure_supported() {
+            self.note(
+                "unsupported_libibverbs",
+                error,
+                "Upgrade qedr-rs, or use the stock provider.",
+            );
+            return Ok(());
+        }
+        let is_usable =
+            |nic: &&Nic| self.devices.iter().any(|d| d.name == nic.name && d.error.is_none());
+        let trial = Session::new(Provider::Ours, None).and_then(|session| {
+            let nics = helper::survey(supervisor, &session)?;
+            nics.iter().filter(is_usable).try_for_each(|nic| nic.ensure_served_by(Provider::Ours))
+        });
+        match trial {
+            Err(error) if error.is::<Interrupted>() => return Err(error),
+            Err(error) => self.note(
+                "provider_fails",
+                error,
+                "Install qedr-rs again. If that does not help, report it with this output.",
+            ),
+            Ok(()) => {}
+        }
+        Ok(())
+    }
+
+    fn check_configuration(&mut self, libibverbs: &Libibverbs) -> Result<()> {
+        let files = libibverbs.config_directory.as_deref().map(DriverFiles::read).transpose()?;
+        let Some(directory) = files.and_then(|files| files.enabled_directory()) else {
+            return Ok(());
+        };
+        self.enabled = true;
+        let enabled: PathBuf = directory.join(PROVIDER.file_name);
+        if fs::read(&enabled).ok().as_deref() != PROVIDER.contents().ok().as_deref() {
+            let problem = format!("the enabled {} is not this command's build", enabled.display());
+            self.note("stale_provider", problem, "Run `sudo qedr-rs enable` again.");
+        }
+        let mut served = self.devices.iter().filter(|nic| nic.error.is_none());
+        if let Err(error) = served.try_for_each(|nic| nic.ensure_served_by(Provider::Ours)) {
+            let remedy =
+                "Unset RDMAV_DRIVERS and IBV_DRIVERS, and run `sudo qedr-rs enable` again.";
+            self.note("enabled_but_unused", error, remedy);
+        }
+        Ok(())
+    }
+}
+
+impl Display for Findings {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let enabled = if self.enabled { "enabled" } else { "not enabled" };
+        writeln!(out, "qedr-rs      {}, {enabled} system-wide", self.version)?;
+        let libibverbs = self.libibverbs.as_ref().map_or("missing".into(), Libibverbs::describe);
+        writeln!(out, "libibverbs   {libibverbs}")?;
+        let in_kib = |bytes| format!("{} KiB", bytes >> 10);
+        writeln!(out, "memlock      {}", self.memlock_bytes.map_or("unlimited".into(), in_kib))?;
+
+        for nic in &self.devices {
+            let either = |fact, yes, no| match fact {
+                Some(true) => yes,
+                Some(false) => no,
+                None => "unknown",
+            };
+            writeln!(out, "\n{nic}{}", if self.emulated { " (emulated)" } else { "" })?;
+            match &nic.provider {
+                Some(path) => {
+                    writeln!(out, "  provider   {}, {}", Provider::of(path), path.display())
+                }
+                None => writeln!(out, "  provider   none"),
+            }?;
+            writeln!(out, "  port       {}", either(nic.port_active, "active", "down"))?;
+            if let Some(index) = nic.gid_index {
+                writeln!(out, "  GID index  {index}")?;
+            }
+            for (name, fact) in [("EDPM", nic.edpm), ("LDPM", nic.ldpm), ("atomics", nic.atomics)] {
+                writeln!(out, "  {name:<10} {}", either(fact, "available", "not available"))?;
+            }
+        }
+
+        if self.problems.is_empty() {
+            writeln!(out, "\nNo problem found.")?;
+        }
+        for Problem { problem, remedy, .. } in &self.problems {
+            writeln!(out, "\nProblem: {problem}.\n  {remedy}")?;
+        }
+        Ok(())
+    }
+}

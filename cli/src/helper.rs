@@ -1,0 +1,58 @@
+//! Work done in a second `qedr-rs`, because a process chooses its provider only once.
+
+use std::io::{self, Seek};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Result, anyhow, bail};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::process::{Ending, Supervisor};
+use crate::session::Session;
+use crate::{nic, selftest};
+
+/// Marks the answer, since providers may print too.
+const ANSWER: &str = "qedr-rs answer: ";
+
+#[derive(clap::Subcommand)]
+pub enum Task {
+    Survey,
+    Selftest { job: String },
+}
+
+pub fn perform(task: Task) -> Result<Ending> {
+    fn answer(result: Result<impl Serialize>) -> Result<Ending> {
+        let result = result.map_err(|error| format!("{error:#}"));
+        println!("\n{ANSWER}{}", serde_json::to_string(&result)?);
+        Ok(Ending::SUCCESS)
+    }
+    match task {
+        Task::Survey => answer(Ok(nic::survey())),
+        Task::Selftest { job } => answer(selftest::work(serde_json::from_str(&job)?)),
+    }
+}
+
+/// Starts the command line of a [`Task`].
+pub fn command(session: &Session, task: &str) -> io::Result<Command> {
+    let mut command = session.command(env::current_exe()?);
+    command.args(["helper", task]);
+    Ok(command)
+}
+
+pub fn ask<T: DeserializeOwned>(supervisor: &Supervisor, command: &mut Command) -> Result<T> {
+    let mut output = fs::File::from(memfd_create("answer", MFdFlags::MFD_CLOEXEC)?);
+    let ending = supervisor.run(command.stdout(output.try_clone()?))?;
+    supervisor.stop_if_interrupted()?;
+    output.rewind()?;
+    match io::read_to_string(output)?.lines().find_map(|line| line.strip_prefix(ANSWER)) {
+        Some(json) => serde_json::from_str::<Result<T, String>>(json)?.map_err(|e| anyhow!(e)),
+        None => bail!("the process that used the NIC {ending}"),
+    }
+}
+
+/// The NICs as a command in `session` sees them.
+pub fn survey(supervisor: &Supervisor, session: &Session) -> Result<Vec<nic::Nic>> {
+    ask(supervisor, &mut command(session, "survey")?)
+}

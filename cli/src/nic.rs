@@ -1,0 +1,188 @@
+//! The FastLinQ devices of this machine, as this process's libibverbs sees them.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::{env, fmt};
+
+use anyhow::{Result, bail, ensure};
+use qedr_client::{Context, sys};
+use rdma_core_sys::kernel;
+use serde::{Deserialize, Serialize};
+
+use crate::session::Provider;
+
+const PCI_VENDOR: u16 = 0x1077;
+const PCI_DEVICES: [u16; 12] = [
+    0x1629, 0x1634, 0x1636, 0x1644, 0x1654, 0x1656, 0x1664, 0x1666, 0x8070, 0x8090, 0x8170, 0x8190,
+];
+
+/// What is unknown because the device cannot be opened is `None`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Nic {
+    pub name: String,
+    pub pci_id: String,
+    pub protocol: Protocol,
+    pub firmware: Option<String>,
+    /// The library that serves it, with links resolved.
+    pub provider: Option<PathBuf>,
+    pub port_active: Option<bool>,
+    /// The best RoCE v2 entry of the GID table.
+    pub gid_index: Option<u8>,
+    pub atomics: Option<bool>,
+    pub edpm: Option<bool>,
+    pub ldpm: Option<bool>,
+    pub dpm_windows: Option<u16>,
+    /// Why it cannot be used.
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    #[default]
+    Roce,
+    Iwarp,
+}
+
+fn sysfs() -> PathBuf {
+    env::var_os("SYSFS_PATH").unwrap_or_else(|| "/sys".into()).into()
+}
+
+/// The names and paths in a directory of sysfs, sorted.
+fn entries(directory: &str) -> Vec<(String, PathBuf)> {
+    let entries = fs::read_dir(sysfs().join(directory)).into_iter().flatten().flatten();
+    let mut entries: Vec<_> =
+        entries.map(|entry| (entry.file_name().to_string_lossy().into(), entry.path())).collect();
+    entries.sort();
+    entries
+}
+
+fn attribute(directory: &Path, name: &str) -> Option<String> {
+    Some(fs::read_to_string(directory.join(name)).ok()?.trim().into())
+}
+
+fn fastlinq_id(pci_function: &Path) -> Option<String> {
+    let alias = attribute(pci_function, "modalias")?;
+    let matches = |id: &u16| alias.starts_with(&format!("pci:v{PCI_VENDOR:08X}d{id:08X}"));
+    PCI_DEVICES.into_iter().find(matches).map(|id| format!("{PCI_VENDOR:04x}:{id:04x}"))
+}
+
+/// The PCI addresses of FastLinQ functions, whether or not they have an RDMA device.
+pub fn pci_functions() -> Vec<String> {
+    let all = entries("bus/pci/devices").into_iter();
+    all.filter_map(|(address, path)| fastlinq_id(&path).map(|_| address)).collect()
+}
+
+pub fn exists() -> bool {
+    entries("class/infiniband").iter().any(|(_, path)| fastlinq_id(&path.join("device")).is_some())
+}
+
+pub fn ensure_any() -> Result<()> {
+    ensure!(
+        exists(),
+        "there is no FastLinQ RDMA device here; add --emulate, or see `qedr-rs doctor`"
+    );
+    Ok(())
+}
+
+pub fn survey() -> Vec<Nic> {
+    let describe = |(name, path): (String, PathBuf)| {
+        let is_iwarp = attribute(&path, "node_type").is_some_and(|kind| kind.ends_with("RNIC"));
+        let mut nic = Nic {
+            name,
+            pci_id: fastlinq_id(&path.join("device"))?,
+            protocol: if is_iwarp { Protocol::Iwarp } else { Protocol::Roce },
+            firmware: attribute(&path, "fw_ver"),
+            ..Nic::default()
+        };
+        nic.error = nic.ask_kernel().and_then(|()| nic.ask_provider()).err().map(|e| e.to_string());
+        Some(nic)
+    };
+    entries("class/infiniband").into_iter().filter_map(describe).collect()
+}
+
+impl Nic {
+    pub fn ensure_served_by(&self, wanted: Provider) -> Result<()> {
+        let name = &self.name;
+        match (&self.error, &self.provider) {
+            (None, Some(library)) if Provider::of(library) == wanted => Ok(()),
+            (None, Some(library)) => bail!("{} serves {name}, not {wanted}", library.display()),
+            (error, _) => bail!("cannot use {name}: {}", error.as_deref().unwrap_or_default()),
+        }
+    }
+
+    /// No verb tells what DPM the kernel offers, so this asks for a context as a provider would.
+    #[allow(unsafe_code)]
+    fn ask_kernel(&mut self) -> io::Result<()> {
+        #[repr(C)]
+        #[derive(Default)]
+        struct Response {
+            async_fd: i32,
+            completion_vectors: u32,
+            qedr: kernel::qedr_alloc_ucontext_resp,
+        }
+        const COMMAND_BYTES: u16 = 24;
+
+        let mut response = Response::default();
+        let command = [
+            &kernel::IB_USER_VERBS_CMD_GET_CONTEXT.to_ne_bytes()[..],
+            &(COMMAND_BYTES / 4).to_ne_bytes(),
+            &(size_of::<Response>() as u16 / 4).to_ne_bytes(),
+            &((&raw mut response).expose_provenance() as u64).to_ne_bytes(),
+            &kernel::QEDR_SUPPORT_DPM_SIZES.to_ne_bytes(),
+            &[0; 4],
+        ];
+        let node = self.node()?;
+        let ask =
+            || File::options().read(true).write(true).open(&node)?.write_all(&command.concat());
+        ask().map_err(|error| io::Error::other(format!("{}: {error}", node.display())))?;
+        // SAFETY: the command succeeded, so the kernel has just opened this descriptor for us.
+        drop(unsafe { OwnedFd::from_raw_fd(response.async_fd) });
+
+        let offers = |kinds| Some(u32::from(response.qedr.dpm_flags) & kinds != 0);
+        self.edpm = offers(kernel::QEDR_DPM_TYPE_ROCE_ENHANCED);
+        self.ldpm = offers(kernel::QEDR_DPM_TYPE_ROCE_LEGACY | kernel::QEDR_DPM_TYPE_IWARP_LEGACY);
+        self.dpm_windows = Some(response.qedr.wid_count);
+        Ok(())
+    }
+
+    fn node(&self) -> io::Result<PathBuf> {
+        let mut all = entries("class/infiniband_verbs").into_iter();
+        let (node, _) = all
+            .find(|(_, path)| attribute(path, "ibdev").as_ref() == Some(&self.name))
+            .ok_or_else(|| io::Error::other("it has no uverbs node"))?;
+        Ok(Path::new("/dev/infiniband").join(node))
+    }
+
+    fn ask_provider(&mut self) -> io::Result<()> {
+        if !qedr_client::device_names()?.contains(&self.name) {
+            return Err(io::Error::other("no provider serves it"));
+        }
+        let context = Context::open(&self.name)?;
+        let (device, port) = (context.query_device()?, context.query_port()?);
+        self.provider = Some(context.provider()?);
+        self.port_active = Some(port.state == sys::IBV_PORT_ACTIVE);
+        self.atomics = Some(device.atomic_cap != sys::IBV_ATOMIC_NONE);
+        if self.protocol == Protocol::Roce {
+            let indexes = (0..=u8::MAX).take(port.gid_tbl_len as usize);
+            let is_v2 =
+                |&index: &u8| context.gid_type(index).ok() == Some(sys::IBV_GID_TYPE_ROCE_V2);
+            // An IPv4 address is the likeliest to be routed, and a link-local one the least.
+            self.gid_index = indexes.filter(is_v2).min_by_key(|&index| {
+                let address = std::net::Ipv6Addr::from(context.gid(index).unwrap_or_default());
+                (address.to_ipv4_mapped().is_none(), address.is_unicast_link_local())
+            });
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Nic {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let protocol = if self.protocol == Protocol::Roce { "RoCE" } else { "iWARP" };
+        let firmware = self.firmware.as_deref().unwrap_or("unknown");
+        write!(out, "{}, PCI {}, {protocol}, firmware {firmware}", self.name, self.pci_id)
+    }
+}
