@@ -7,6 +7,7 @@ use crate::packages;
 
 /// The programs that the tests run, besides [`packages::VERBS`].
 const TEST_PACKAGES: &[&str] = &[
+    "dpkg-dev",
     "gcc",
     "git",
     "gzip",
@@ -22,7 +23,7 @@ const TEST_PACKAGES: &[&str] = &[
     "ucx-utils",
 ];
 
-const SHELL_SCRIPTS: &[&str] = &[".ci/run"];
+const SHELL_SCRIPTS: &[&str] = &[".ci/run", "xtask/debian/prerm"];
 
 #[derive(clap::Args)]
 pub struct TestOptions {

@@ -3,6 +3,7 @@
 mod bindings;
 mod check;
 mod demo;
+mod dist;
 mod hsi;
 mod packages;
 
@@ -20,6 +21,8 @@ enum Chore {
     Test(check::TestOptions),
     /// Run rustfmt, clippy and shellcheck on all the code
     Lint,
+    /// Build a .deb and a tarball in target/dist
+    Dist,
     /// Regenerate hsi/src/generated.rs from hsi/layouts.hsi
     Gen,
     /// Regenerate rdma-core-sys from the installed C headers
@@ -51,6 +54,7 @@ fn main() -> anyhow::Result<()> {
         Chore::Demo => demo::run(&sh),
         Chore::Test(options) => check::test(&sh, &options),
         Chore::Lint => check::lint(&sh),
+        Chore::Dist => dist::build(&sh),
         Chore::Gen => hsi::generate(&sh),
         Chore::Bindings => bindings::generate(&sh),
     }
