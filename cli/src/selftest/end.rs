@@ -98,7 +98,11 @@ fn choose_nics(job: &Job) -> Result<Vec<Nic>> {
     for nic in &mut chosen {
         nic.ensure_served_by(job.provider)?;
         ensure!(nic.port_active == Some(true), "{}'s port is down", nic.name);
-        ensure!(nic.protocol == Protocol::Roce, "{} is iWARP, and the test needs RoCE", nic.name);
+        ensure!(
+            nic.protocol == Protocol::Roce,
+            "{} is iWARP, and this test needs RoCE; try `qedr-rs run -- rping -V ...`",
+            nic.name
+        );
         nic.gid_index = job.gid_index.or(nic.gid_index);
     }
     Ok(chosen)
