@@ -22,6 +22,9 @@ pub const OUR_PROVIDER_LINK: &str = "libqedr_rs.so";
 /// RoCE v2's UDP port.
 pub const ROCE_PORT: u16 = 4791;
 pub const MAX_NICS: u8 = 16;
+/// The PCI ids of a QL41000.
+pub const PCI_VENDOR: u32 = 0x1077;
+pub const PCI_DEVICE: u32 = 0x8070;
 /// The major and minor number of every emulated device node. They are `/dev/null`'s, which stands
 /// behind the descriptors, so that a duplicate of one still looks like its device.
 pub const DEVICE_NUMBER: (u32, u32) = (1, 3);
@@ -136,6 +139,16 @@ impl Device {
     pub fn has(&self, limit: KernelLimit) -> bool {
         self.kernel.contains(&limit)
     }
+
+    /// Entries in the port's GID table. Only the first is in use.
+    pub fn gid_table_length(&self) -> u32 {
+        if self.iwarp { 1 } else { 128 }
+    }
+}
+
+/// The abstract name of the datagram socket that a run holds while it owns `address`.
+pub fn claim_name(address: Ipv4Addr) -> String {
+    format!("qedr-emu/{address}")
 }
 
 /// The GID of the NIC at `address`.

@@ -7,6 +7,7 @@ mod call;
 pub mod config;
 mod record;
 mod stats;
+pub mod sysfs;
 
 pub use call::*;
 pub use record::{Record, RecordKind};
