@@ -10,7 +10,7 @@ use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use qedr_emu_api::config::{self, Config, Device, Faults, MAX_NICS, ROCE_PORT};
-use qedr_emu_api::{Counters, Stats, TALLY_SLOTS};
+use qedr_emu_api::{Counters, Stats, TALLY_SLOTS, sysfs};
 
 use crate::session::Provider;
 
@@ -71,6 +71,7 @@ impl Emulation {
             faults: options.faults.clone(),
         };
         fs::write(directory.join(config::CONFIG_FILE), serde_json::to_vec(&config)?)?;
+        sysfs::write(directory, &config)?;
         fs::create_dir(directory.join(config::TALLY_DIRECTORY))?;
         if let Some(path) = &options.record {
             create(path)?;
@@ -113,7 +114,7 @@ struct Claim {
 
 impl Claim {
     fn new(address: Ipv4Addr) -> io::Result<Self> {
-        let name = SocketAddr::from_abstract_name(format!("qedr-emu/{address}"))?;
+        let name = SocketAddr::from_abstract_name(config::claim_name(address))?;
         let socket = UnixDatagram::bind_addr(&name)?;
         UdpSocket::bind((address, ROCE_PORT))?;
         Ok(Self { address, _socket: socket })

@@ -47,7 +47,7 @@ pub enum Protocol {
 }
 
 fn sysfs() -> PathBuf {
-    env::var_os("SYSFS_PATH").unwrap_or_else(|| "/sys".into()).into()
+    env::var_os(qedr_emu_api::sysfs::VARIABLE).unwrap_or_else(|| "/sys".into()).into()
 }
 
 /// The names and paths in a directory of sysfs, sorted.

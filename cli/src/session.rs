@@ -7,6 +7,7 @@ use std::{env, fmt};
 
 use anyhow::{Context, Result};
 use qedr_emu_api::config::DIRECTORY_VARIABLE;
+use qedr_emu_api::sysfs;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
@@ -56,6 +57,7 @@ impl Session {
         if let Some(options) = emulate {
             environment.push(last_in("LD_PRELOAD", &EMULATOR.place_in(path)?));
             environment.push((DIRECTORY_VARIABLE, path.into()));
+            environment.push((sysfs::VARIABLE, sysfs::root(path).into()));
             emulation = Some(Emulation::prepare(path, provider, options)?);
         }
         Ok(Self { environment, emulation, _directory: directory })
