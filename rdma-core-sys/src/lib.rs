@@ -12,3 +12,5 @@ pub mod verbs;
 #[allow(nonstandard_style, unsafe_op_in_unsafe_fn, clippy::all, clippy::undocumented_unsafe_blocks)]
 #[path = "bindings/kernel.rs"]
 pub mod kernel;
+
+pub mod provider;
