@@ -1,0 +1,70 @@
+//! The data path's lock, and atomics that loom can replace.
+//!
+//! Queue state is kept in relaxed atomics, which compile to plain loads and stores. So the lock
+//! guards no memory in Rust's sense, and leaving it out cannot be undefined behaviour.
+
+#[cfg(not(loom))]
+pub use std::{hint::spin_loop, sync::Mutex, sync::MutexGuard, sync::atomic};
+
+use atomic::AtomicBool;
+use atomic::Ordering::{Acquire, Relaxed, Release};
+#[cfg(loom)]
+pub use loom::{hint::spin_loop, sync::Mutex, sync::MutexGuard, sync::atomic};
+
+/// Who uses a queue. Entry points pass a constant, so the choice costs nothing per call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    Threads,
+    /// The caller promised one thread at a time: a thread domain, or a single-threaded CQ.
+    OneThread,
+}
+
+impl Sharing {
+    pub const fn new(locked: bool) -> Self {
+        if locked { Self::Threads } else { Self::OneThread }
+    }
+}
+
+/// Spins, because the data path makes no system call.
+#[derive(Default)]
+pub struct SpinLock(AtomicBool);
+
+#[must_use]
+pub struct Held<'a>(&'a SpinLock);
+
+impl SpinLock {
+    #[inline(always)]
+    pub fn lock(&self, sharing: Sharing) -> Held<'_> {
+        if sharing == Sharing::Threads {
+            while self.0.swap(true, Acquire) {
+                while self.0.load(Relaxed) {
+                    spin_loop();
+                }
+            }
+        }
+        Held(self)
+    }
+
+    #[inline(always)]
+    pub fn try_lock(&self) -> Option<Held<'_>> {
+        if self.0.swap(true, Acquire) { None } else { Some(Held(self)) }
+    }
+
+    /// Releases a lock whose [`Held`] was forgotten.
+    #[inline(always)]
+    pub(crate) fn unlock(&self) {
+        self.0.store(false, Release);
+    }
+}
+
+impl Drop for Held<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.unlock();
+    }
+}
+
+/// Locks a control-path mutex. No holder leaves its data half changed, so poison means nothing.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
