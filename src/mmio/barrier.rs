@@ -1,7 +1,7 @@
 //! Barriers between the CPU and the NIC. Rust's atomics order neither write-combined stores nor,
 //! on Arm, accesses as seen from outside the CPUs.
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(all(target_arch = "x86_64", not(loom)))]
 mod arch {
     use std::arch::asm;
     use std::sync::atomic::{Ordering, compiler_fence};
@@ -23,7 +23,7 @@ mod arch {
     }
 }
 
-#[cfg(target_arch = "aarch64")]
+#[cfg(all(target_arch = "aarch64", not(loom)))]
 mod arch {
     use std::arch::asm;
 
@@ -48,7 +48,7 @@ mod arch {
 
 /// On POWER these fences are `sync`, `sync` and `lwsync`. s390x is here to test byte order only:
 /// its PCI stores need special instructions, so the provider does not register there.
-#[cfg(any(target_arch = "powerpc64", target_arch = "s390x"))]
+#[cfg(all(any(target_arch = "powerpc64", target_arch = "s390x"), not(loom)))]
 mod arch {
     use std::sync::atomic::{Ordering, fence};
 
@@ -66,6 +66,16 @@ mod arch {
     pub fn after_ownership() {
         fence(Ordering::Acquire);
     }
+}
+
+/// A poster's doorbell causes the CQE that a poller reads. To loom, that is a pair of fences.
+#[cfg(loom)]
+mod arch {
+    pub fn flush_doorbells() {
+        loom::sync::atomic::fence(loom::sync::atomic::Ordering::SeqCst);
+    }
+
+    pub use {flush_doorbells as after_ownership, flush_doorbells as before_publishing};
 }
 
 /// Keeps the loads of a CQE's body after the load of its toggle bit.

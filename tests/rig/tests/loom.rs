@@ -1,0 +1,172 @@
+//! Every interleaving of the hand-offs between threads. `cargo xtask test` builds this with loom.
+#![cfg(loom)]
+
+use std::sync::Arc;
+
+use loom::thread::{Builder, JoinHandle, yield_now};
+use qedr_rig::device::{Bell, Cq, Qp, QpSpec, Receiver, Settings, Srq};
+use qedr_rig::request::{Receive, Send};
+use qedr_rig::wire::{Cqe, CqeType};
+
+fn spawn<T: std::marker::Send + 'static>(
+    work: impl FnOnce() -> T + std::marker::Send + 'static,
+) -> JoinHandle<T> {
+    Builder::new().stack_size(1 << 16).spawn(work).unwrap()
+}
+
+/// loom's first thread has too small a stack for the data path.
+fn model(scenario: fn()) {
+    let mut model = loom::model::Builder::new();
+    (model.preemption_bound, model.max_branches) = (Some(3), 100_000);
+    model.check(move || spawn(scenario).join().unwrap());
+}
+
+fn settings() -> Settings {
+    Settings { no_edpm: true, no_ldpm: true, ..Settings::default() }
+}
+
+fn new_cq() -> Arc<Cq> {
+    Arc::new(Cq::new(settings()))
+}
+
+fn new_qp(number: u16, depth: u16, cq: &Cq, receiver: Receiver) -> Qp {
+    Qp::new(settings(), QpSpec { number, depth, signal_all: true }, cq, receiver)
+}
+
+fn send(qp: &Qp, id: u64) -> bool {
+    qp.post_send(&[Send { id, ..Send::default() }]).is_ok()
+}
+
+fn receive(qp: &Qp, id: u64) -> bool {
+    qp.post_recv(&[Receive { id, ..Receive::default() }]).is_ok()
+}
+
+fn cqe(kind: CqeType, qp: &Qp, count: u16) -> [u8; 32] {
+    Cqe::default().aimed(kind, qp.handle, count).0
+}
+
+fn ids(cq: &Cq) -> Vec<u64> {
+    cq.poll(1).iter().map(|completion| completion.id).collect()
+}
+
+/// A queue of one, so that the second request reuses the first one's entry.
+fn hand_over_twice(kind: CqeType, post: fn(&Qp, u64) -> bool, bell: fn(&Qp) -> Bell) {
+    let cq = new_cq();
+    let qp = Arc::new(new_qp(1, 1, &cq, Receiver::Own(&cq)));
+    let theirs = qp.clone();
+    let poster = spawn(move || {
+        for id in [1, 2] {
+            while !post(&theirs, id) {
+                yield_now();
+            }
+        }
+    });
+    for count in 1..=2 {
+        while bell(&qp).register.take().is_none() {
+            yield_now();
+        }
+        cq.write(u32::from(count) - 1, cqe(kind, &qp, count));
+        assert_eq!(ids(&cq), [count.into()]);
+    }
+    poster.join().unwrap();
+}
+
+#[test]
+fn a_send_is_known_to_the_poller_before_the_nic() {
+    model(|| hand_over_twice(CqeType::Requester, send, |qp| qp.send_bell));
+}
+
+#[test]
+fn a_receive_is_known_to_the_poller_before_the_nic() {
+    model(|| hand_over_twice(CqeType::Rq, receive, |qp| qp.receive.unwrap().1));
+}
+
+#[test]
+fn an_early_cqe_gives_the_right_request_or_none() {
+    model(|| {
+        let cq = new_cq();
+        let qp = Arc::new(new_qp(1, 1, &cq, Receiver::Own(&cq)));
+        cq.write(0, cqe(CqeType::Requester, &qp, 1));
+        let theirs = qp.clone();
+        let poster = spawn(move || send(&theirs, 7));
+        let polled = ids(&cq);
+        assert!(poster.join().unwrap());
+        // If the early one was skipped, the true one completes the request.
+        cq.write(1, cqe(CqeType::Requester, &qp, 1));
+        assert_eq!([polled, ids(&cq)].concat(), [7]);
+    });
+}
+
+#[test]
+fn two_posters_and_two_pollers_see_each_request_once() {
+    model(|| {
+        let cq = new_cq();
+        let qp = Arc::new(new_qp(1, 2, &cq, Receiver::Own(&cq)));
+        let theirs = qp.clone();
+        let poster = spawn(move || send(&theirs, 1));
+        assert!(send(&qp, 2) && poster.join().unwrap());
+
+        cq.write(0, cqe(CqeType::Requester, &qp, 2));
+        let theirs = cq.clone();
+        let poller = spawn(move || ids(&theirs));
+        let mut all = [ids(&cq), poller.join().unwrap(), ids(&cq)].concat();
+        all.sort();
+        assert_eq!(all, [1, 2]);
+    });
+}
+
+#[test]
+fn a_growing_handle_table_loses_no_qp() {
+    model(|| {
+        let cq = new_cq();
+        let qp = new_qp(1, 1, &cq, Receiver::None);
+        assert!(send(&qp, 7));
+        cq.write(0, cqe(CqeType::Requester, &qp, 1));
+        let theirs = cq.clone();
+        let creator = spawn(move || new_qp(2, 1, &theirs, Receiver::None));
+        assert_eq!(ids(&cq), [7]);
+        creator.join().unwrap();
+    });
+}
+
+#[test]
+fn a_destroyed_qps_cqe_never_reaches_its_successor() {
+    model(|| {
+        let cq = new_cq();
+        let old = new_qp(1, 1, &cq, Receiver::None);
+        assert!(send(&old, 1));
+        let stale = cqe(CqeType::Requester, &old, 1);
+        cq.write(0, stale);
+        let theirs = cq.clone();
+        let replacer = spawn(move || {
+            drop(old);
+            theirs.write(1, stale);
+            let new = new_qp(2, 1, &theirs, Receiver::None);
+            assert!(send(&new, 2));
+            new
+        });
+        let early = ids(&cq);
+        let new = replacer.join().unwrap();
+        assert!(matches!(early[..], [] | [1]) && ids(&cq).is_empty());
+        cq.write(2, cqe(CqeType::Requester, &new, 1));
+        assert_eq!(ids(&cq), [2]);
+    });
+}
+
+#[test]
+fn two_cqs_share_an_srqs_one_receive() {
+    model(|| {
+        let srq = Srq::new(settings(), 1, None);
+        srq.post(&[Receive::default()]).unwrap();
+        let cqs = [new_cq(), new_cq()];
+        let _qps = cqs.each_ref().map(|cq| {
+            let qp = new_qp(1, 1, cq, Receiver::Shared(cq, &srq));
+            cq.write(0, cqe(CqeType::Srq, &qp, 0));
+            qp
+        });
+        let [ours, theirs] = cqs;
+        let poller = spawn(move || ids(&theirs).len());
+        assert_eq!(ids(&ours).len() + poller.join().unwrap(), 1);
+        assert_eq!(srq.post(&[Receive::default(), Receive::default()]), Err((libc::ENOMEM, 1)));
+    });
+}
