@@ -36,7 +36,7 @@ impl SpinLock {
     #[inline(always)]
     pub fn lock(&self, sharing: Sharing) -> Held<'_> {
         if sharing == Sharing::Threads {
-            while self.0.swap(true, Acquire) {
+            while !self.take() {
                 while self.0.load(Relaxed) {
                     spin_loop();
                 }
@@ -47,7 +47,12 @@ impl SpinLock {
 
     #[inline(always)]
     pub fn try_lock(&self) -> Option<Held<'_>> {
-        if self.0.swap(true, Acquire) { None } else { Some(Held(self)) }
+        if self.take() { Some(Held(self)) } else { None }
+    }
+
+    #[inline(always)]
+    fn take(&self) -> bool {
+        self.0.compare_exchange(false, true, Acquire, Relaxed).is_ok()
     }
 
     /// Releases a lock whose [`Held`] was forgotten.

@@ -1,7 +1,7 @@
 //! `cargo xtask lint` and `cargo xtask test`.
 
 use anyhow::Result;
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 use crate::packages;
 
@@ -36,12 +36,20 @@ pub fn lint(sh: &Shell) -> Result<()> {
     packages::install(sh, &["shellcheck"])?;
     cmd!(sh, "shellcheck {SHELL_SCRIPTS...}").run()?;
     let target = crate::target_directory(sh)?;
-    for manifest in ["Cargo.toml", "fuzz/Cargo.toml"].into_iter().filter(|m| sh.path_exists(m)) {
+    for manifest in ["Cargo.toml", "fuzz/Cargo.toml"] {
         cmd!(sh, "cargo fmt --manifest-path {manifest} --all --check").run()?;
         let clippy = cmd!(sh, "cargo clippy --manifest-path {manifest} --target-dir {target}");
         clippy.args(["--workspace", "--all-targets", "--", "-D", "warnings"]).run()?;
     }
-    Ok(())
+    Ok(with_loom(sh, "clippy")?.args(["--", "-D", "warnings"]).run()?)
+}
+
+/// A cargo command on the model-checked tests, whose provider is built with loom's atomics.
+pub fn with_loom<'a>(sh: &'a Shell, verb: &str) -> Result<Cmd<'a>> {
+    let target = crate::target_directory(sh)?.join("loom");
+    let cargo =
+        cmd!(sh, "cargo {verb} --locked --package qedr-rig --test loom --target-dir {target}");
+    Ok(cargo.env("RUSTFLAGS", "--cfg loom"))
 }
 
 pub fn test(sh: &Shell, options: &TestOptions) -> Result<()> {
@@ -51,6 +59,7 @@ pub fn test(sh: &Shell, options: &TestOptions) -> Result<()> {
     }
     crate::build_release(sh)?;
     cmd!(sh, "cargo test --workspace --locked --no-fail-fast").run()?;
+    with_loom(sh, "test")?.run()?;
     if !options.rdma_core.is_empty() {
         // The same selection of packages, so that nothing is built again.
         cmd!(sh, "cargo test --workspace --test programs -- --ignored other_releases").run()?;

@@ -2,8 +2,10 @@
 
 mod bindings;
 mod check;
+mod cross;
 mod demo;
 mod dist;
+mod fuzz;
 mod hsi;
 mod packages;
 
@@ -21,6 +23,13 @@ enum Chore {
     Test(check::TestOptions),
     /// Run rustfmt, clippy and shellcheck on all the code
     Lint,
+    /// Run the fuzzers
+    Fuzz(fuzz::Options),
+    /// Build for other architectures and run the data-path tests under QEMU (needs micromamba)
+    Cross {
+        /// [default: all]
+        architectures: Vec<cross::Architecture>,
+    },
     /// Build a .deb and a tarball in target/dist
     Dist,
     /// Regenerate hsi/src/generated.rs from hsi/layouts.hsi
@@ -54,6 +63,8 @@ fn main() -> anyhow::Result<()> {
         Chore::Demo => demo::run(&sh),
         Chore::Test(options) => check::test(&sh, &options),
         Chore::Lint => check::lint(&sh),
+        Chore::Fuzz(options) => fuzz::run(&sh, &options),
+        Chore::Cross { architectures } => cross::run(&sh, &architectures),
         Chore::Dist => dist::build(&sh),
         Chore::Gen => hsi::generate(&sh),
         Chore::Bindings => bindings::generate(&sh),

@@ -1,5 +1,7 @@
 //! Getting what the chores need from Debian's and conda-forge's packages.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
@@ -36,13 +38,21 @@ pub fn install(sh: &Shell, packages: &[&str]) -> Result<()> {
 }
 
 /// Puts conda-forge's build of an rdma-core release in `target/rdma-core/RELEASE`.
-pub fn install_rdma_core(sh: &Shell, release: u32) -> Result<()> {
-    let prefix = sh.current_dir().join(format!("target/rdma-core/{release}"));
-    if prefix.join("lib/libibverbs.so.1").exists() {
-        return Ok(());
+pub fn install_rdma_core(sh: &Shell, release: u32) -> Result<PathBuf> {
+    install_conda(sh, &format!("rdma-core/{release}"), &[&format!("rdma-core={release}")])
+}
+
+/// Puts conda-forge's `packages` in `target/NAME`, unless they are there, and returns that.
+pub fn install_conda(sh: &Shell, name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let prefix = sh.current_dir().join("target").join(name);
+    let complete = prefix.join(".complete");
+    if !complete.exists() {
+        sh.remove_path(&prefix)?;
+        cmd!(sh, "micromamba create --yes --quiet --prefix {prefix} --channel conda-forge")
+            .args(packages)
+            .run()
+            .with_context(|| format!("cannot get {packages:?}, for which micromamba is needed"))?;
+        sh.write_file(complete, "")?;
     }
-    let package = format!("rdma-core={release}");
-    cmd!(sh, "micromamba create --yes --quiet --prefix {prefix} --channel conda-forge {package}")
-        .run()
-        .with_context(|| format!("cannot get rdma-core {release}, for which micromamba is needed"))
+    Ok(prefix)
 }

@@ -19,8 +19,7 @@ fn fuzzed<T: for<'a> Arbitrary<'a> + std::fmt::Debug>() -> impl Strategy<Value =
     let expand = |seed: u64| {
         let mix = |word: &u64| Some((word ^ word >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) ^ 1);
         let words = std::iter::successors(mix(&seed), mix).take(256);
-        let bytes: Vec<_> =
-            words.flat_map(|word| ((word >> 32) as u32).to_le_bytes()).collect();
+        let bytes: Vec<_> = words.flat_map(|word| ((word >> 32) as u32).to_le_bytes()).collect();
         Unstructured::new(&bytes).arbitrary().unwrap()
     };
     any::<u64>().no_shrink().prop_map(expand)

@@ -1,0 +1,90 @@
+//! `cargo xtask fuzz`: the targets in `fuzz/`, under AddressSanitizer.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use xshell::{Cmd, Shell, cmd};
+
+use crate::packages;
+
+const CARGO_FUZZ: &str = "cargo-fuzz@0.13";
+const DECODER: &str = "src/queue/decode.rs";
+
+#[derive(clap::Args, Default)]
+pub struct Options {
+    /// The targets to run [default: all]
+    targets: Vec<String>,
+    /// How long each runs; 0 only replays its corpus
+    #[arg(long, default_value_t = 600)]
+    seconds: u32,
+    /// Instead, check that the cqe target's corpus takes every branch of the decoder
+    #[arg(long, conflicts_with_all = ["targets", "seconds"])]
+    coverage: bool,
+}
+
+pub fn run(sh: &Shell, options: &Options) -> Result<()> {
+    packages::install(sh, &["g++"])?;
+    let work = crate::target_directory(sh)?.join("fuzz");
+    if options.coverage {
+        return check_coverage(sh, work);
+    }
+    if cmd!(sh, "cargo fuzz --version").ignore_stderr().read().is_err() {
+        cmd!(sh, "cargo install --locked --debug {CARGO_FUZZ}").run()?;
+    }
+    let all = cmd!(sh, "cargo fuzz list").read()?.lines().map(String::from).collect();
+    let limit = match options.seconds {
+        0 => "-runs=0".into(),
+        seconds => format!("-max_total_time={seconds}"),
+    };
+    for target in if options.targets.is_empty() { &all } else { &options.targets } {
+        ensure!(all.contains(target), "there is no target {target:?}, only {}", all.join(", "));
+        // New inputs go to the first directory, so the checked-in corpus stays small.
+        let found = sh.create_dir(work.join("corpus").join(target))?;
+        let fuzz =
+            cmd!(sh, "cargo fuzz run --target-dir {work} {target} {found} fuzz/corpus/{target}");
+        unstable(fuzz).args(["--", &limit, "-timeout=10", "-print_final_stats=1"]).run()?;
+    }
+    Ok(())
+}
+
+/// Lets the stable compiler take `-Z` flags.
+fn unstable(command: Cmd) -> Cmd {
+    command.env("RUSTC_BOOTSTRAP", "1")
+}
+
+fn check_coverage(sh: &Shell, work: PathBuf) -> Result<()> {
+    let version = cmd!(sh, "rustc --version --verbose").read()?;
+    let llvm = version.split_once("LLVM version: ").and_then(|(_, llvm)| llvm.split('.').next());
+    let llvm = llvm.context("rustc names no LLVM version")?;
+    let tools =
+        packages::install_conda(sh, &format!("llvm/{llvm}"), &[&format!("llvm-tools={llvm}")])?;
+
+    let build = work.join("coverage");
+    let [program, raw, profile] =
+        ["debug/cqe", "cqe.profraw", "cqe.profdata"].map(|name| build.join(name));
+    unstable(cmd!(
+        sh,
+        "cargo build --manifest-path fuzz/Cargo.toml --bin cqe --target-dir {build}"
+    ))
+    .env("RUSTFLAGS", "-Cinstrument-coverage -Zcoverage-options=branch")
+    .env("LLVM_PROFILE_FILE", &raw)
+    .run()?;
+    cmd!(sh, "{program} -runs=0 fuzz/corpus/cqe")
+        .env("LLVM_PROFILE_FILE", &raw)
+        .ignore_stderr()
+        .run()?;
+    cmd!(sh, "{tools}/bin/llvm-profdata merge {raw} --output {profile}").run()?;
+    let report = cmd!(
+        sh,
+        "{tools}/bin/llvm-cov export --summary-only --instr-profile {profile} {program} {DECODER}"
+    );
+    let report: Value = serde_json::from_str(&report.read()?)?;
+    for kind in ["branches", "regions"] {
+        let totals = &report["data"][0]["totals"][kind];
+        let (covered, count) = (&totals["covered"], &totals["count"]);
+        println!("{DECODER}: {covered} of {count} {kind}");
+        ensure!(count.as_u64() > Some(0) && covered == count, "the corpus misses some {kind}");
+    }
+    Ok(())
+}
