@@ -7,6 +7,7 @@ mod demo;
 mod dist;
 mod fuzz;
 mod hsi;
+mod mutants;
 mod packages;
 
 use std::path::{Path, PathBuf};
@@ -23,6 +24,12 @@ enum Chore {
     Test(check::TestOptions),
     /// Run rustfmt, clippy and shellcheck on all the code
     Lint,
+    /// Measure both providers' CPU time, doorbell stores and memory
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        arguments: Vec<String>,
+    },
     /// Run the fuzzers
     Fuzz(fuzz::Options),
     /// Build for other architectures and run the data-path tests under QEMU (needs micromamba)
@@ -30,6 +37,8 @@ enum Chore {
         /// [default: all]
         architectures: Vec<cross::Architecture>,
     },
+    /// Check that the tests catch deliberate bugs
+    Mutants,
     /// Build a .deb and a tarball in target/dist
     Dist,
     /// Regenerate hsi/src/generated.rs from hsi/layouts.hsi
@@ -57,14 +66,22 @@ fn target_directory(sh: &Shell) -> anyhow::Result<PathBuf> {
     Ok(serde_json::from_value(metadata["target_directory"].take())?)
 }
 
+fn bench(sh: &Shell, arguments: &[String]) -> anyhow::Result<()> {
+    packages::install(sh, packages::VERBS)?;
+    build_release(sh)?;
+    Ok(cmd!(sh, "cargo run --release --locked --package qedr-bench -- {arguments...}").run()?)
+}
+
 fn main() -> anyhow::Result<()> {
     let sh = shell()?;
     match Chore::parse() {
         Chore::Demo => demo::run(&sh),
         Chore::Test(options) => check::test(&sh, &options),
         Chore::Lint => check::lint(&sh),
+        Chore::Bench { arguments } => bench(&sh, &arguments),
         Chore::Fuzz(options) => fuzz::run(&sh, &options),
         Chore::Cross { architectures } => cross::run(&sh, &architectures),
+        Chore::Mutants => mutants::run(&sh),
         Chore::Dist => dist::build(&sh),
         Chore::Gen => hsi::generate(&sh),
         Chore::Bindings => bindings::generate(&sh),

@@ -1,0 +1,129 @@
+//! A process that has one provider loaded, and takes measurements on request.
+
+use std::io::{self, BufRead, BufReader, Lines, Write};
+use std::path::Path;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::Barrier;
+use std::thread;
+
+use anyhow::{Context as _, Result};
+use qedr_client::Context;
+use serde::{Deserialize, Serialize};
+
+use crate::cases::{self, Variant};
+use crate::memory;
+use crate::meter::{Meter, median};
+use crate::workload::Workload;
+
+/// Rounds in a sample. Their median leaves out those that were preempted.
+const ROUNDS: usize = 301;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Question {
+    /// Nanoseconds or doorbell stores for each request of a case.
+    Cost {
+        case: usize,
+    },
+    ContextBytes,
+    CqBytes {
+        depth: u32,
+    },
+    QpBytes {
+        depth: u32,
+    },
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Role {
+    pub stock: bool,
+    /// Counts stores on the trapping emulator, instead of timing on the inert one.
+    pub live: bool,
+}
+
+pub struct Worker {
+    process: Child,
+    answers: Lines<BufReader<ChildStdout>>,
+}
+
+impl Worker {
+    pub fn start(qedr_rs: &Path, role: Role) -> Result<Self> {
+        let mut command = Command::new(qedr_rs);
+        command.args(["run", "--emulate"]).args(role.stock.then_some("--stock"));
+        command.args(if role.live { &["--nics", "2"][..] } else { &["--inert"] });
+        command.arg("--").arg(std::env::current_exe()?);
+        command.args(["--worker", &serde_json::to_string(&role)?]);
+        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let answers = BufReader::new(process.stdout.take().context("no pipe")?).lines();
+        Ok(Self { process, answers })
+    }
+
+    pub fn ask(&mut self, question: Question) -> Result<f64> {
+        let line = serde_json::to_string(&question)?;
+        writeln!(self.process.stdin.as_ref().context("no pipe")?, "{line}")?;
+        Ok(self.answers.next().context("a worker ended early")??.parse()?)
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // This closes its input, which ends it.
+        let _ = self.process.wait();
+    }
+}
+
+pub fn serve(role: Role) -> Result<()> {
+    let context = Context::open_index(0)?;
+    let mut prepared: Option<(usize, Vec<Workload>)> = None;
+    for line in io::stdin().lines() {
+        let answer = match serde_json::from_str(&line?)? {
+            Question::Cost { case } => {
+                prepared.take_if(|(last, _)| *last != case);
+                let (_, workloads) = match &mut prepared {
+                    Some(prepared) => prepared,
+                    None => prepared.insert((case, prepare(&context, case, role)?)),
+                };
+                sample(workloads, role.live)?
+            }
+            Question::ContextBytes => memory::context()?,
+            Question::CqBytes { depth } => memory::cq(&context, depth)?,
+            Question::QpBytes { depth } => memory::qp(&context, depth)?,
+        };
+        println!("{answer}");
+    }
+    Ok(())
+}
+
+/// A workload for each thread.
+fn prepare(context: &Context, index: usize, role: Role) -> io::Result<Vec<Workload>> {
+    let mut case = cases::all()[index];
+    if role.stock && matches!(case.variant, Variant::Extended | Variant::ThreadDomain) {
+        case.variant = Variant::Classic;
+    }
+    let threads = if case.variant == Variant::TwoThreads { 2 } else { 1 };
+    (0..threads).map(|_| Workload::new(context, case, role.live)).collect()
+}
+
+fn sample(workloads: &mut [Workload], live: bool) -> io::Result<f64> {
+    if live {
+        let mut meter = Meter::new(true);
+        (0..4).try_for_each(|_| workloads[0].round(&mut meter))?;
+        return Ok(meter.per_request());
+    }
+    let start = Barrier::new(workloads.len());
+    let run = |workload: &mut Workload| {
+        let round = |_| {
+            let mut meter = Meter::new(false);
+            workload.round(&mut meter).map(|()| meter.per_request())
+        };
+        start.wait();
+        (0..ROUNDS).map(round).collect::<io::Result<_>>().map(median)
+    };
+    let (first, others) = workloads.split_first_mut().expect("a workload");
+    thread::scope(|scope| {
+        let others: Vec<_> = others.iter_mut().map(|other| scope.spawn(|| run(other))).collect();
+        let mut costs = vec![run(first)];
+        costs.extend(others.into_iter().map(|other| other.join().expect("no panic")));
+        costs.into_iter().sum::<io::Result<f64>>()
+    })
+    .map(|sum: f64| sum / workloads.len() as f64)
+}
