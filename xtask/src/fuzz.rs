@@ -43,7 +43,9 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         let found = sh.create_dir(work.join("corpus").join(target))?;
         let fuzz =
             cmd!(sh, "cargo fuzz run --target-dir {work} {target} {found} fuzz/corpus/{target}");
-        unstable(fuzz).args(["--", &limit, "-timeout=10", "-print_final_stats=1"]).run()?;
+        unstable(fuzz)
+            .args(["--", &limit, "-timeout=10", "-len_control=20", "-print_final_stats=1"])
+            .run()?;
     }
     Ok(())
 }

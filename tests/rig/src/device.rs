@@ -45,29 +45,33 @@ impl Memory {
         std::ptr::with_exposed_provenance_mut(self.start)
     }
 
+    fn bytes(&self) -> &[u8] {
+        // SAFETY: a `Memory` is used only while the object that it came from lives, and the slice
+        // only between calls to the provider.
+        unsafe { std::slice::from_raw_parts(self.pointer(), self.length) }
+    }
+
     pub fn all(self) -> Vec<u8> {
-        // SAFETY: a `Memory` is used only while the object that it came from lives.
-        unsafe { std::slice::from_raw_parts(self.pointer(), self.length) }.to_vec()
+        self.bytes().to_vec()
     }
 
     /// Reads as from a ring.
     pub fn read(self, offset: usize, length: usize) -> Vec<u8> {
         let offset = offset % self.length;
         let before_end = length.min(self.length - offset);
-        [self.part(offset, before_end).all(), self.part(0, length - before_end).all()].concat()
+        [self.part(offset, before_end).bytes(), self.part(0, length - before_end).bytes()].concat()
     }
 
     pub fn write(self, offset: usize, bytes: &[u8]) {
         let target = self.part(offset, bytes.len()).pointer();
-        // SAFETY: as in `all`, and `part` checked the range.
+        // SAFETY: as in `bytes`, and `part` checked the range.
         unsafe { target.copy_from(bytes.as_ptr(), bytes.len()) };
     }
 
     /// What was stored since the last call, if anything. No doorbell is all zeros.
     pub fn take(self) -> Option<Vec<u8>> {
-        let (stored, zeros) = (self.all(), vec![0; self.length]);
-        self.write(0, &zeros);
-        (stored != zeros).then_some(stored)
+        let zeros = &[0; WINDOW_BYTES][..self.length];
+        (self.bytes() != zeros).then(|| self.all()).inspect(|_| self.write(0, zeros))
     }
 }
 

@@ -219,10 +219,7 @@ impl World {
         }
         self.drain();
         assert!(self.slots.iter().all(|slot| slot.qp.sends.waiting() == 0));
-        // An SRQ's count shows in where it says that it is full.
-        for srq in &mut self.srqs {
-            srq.post(&vec![Receive::default(); 64]);
-        }
+        self.srqs.into_iter().for_each(ModelSrq::finish);
     }
 
     fn drain(&mut self) {

@@ -20,6 +20,12 @@ impl ModelSrq {
         Self { queue: Queue::new(real.ring), real }
     }
 
+    /// The provider's count shows in where it says that the SRQ is full.
+    pub fn finish(self) {
+        let room = Self::DEPTH - self.queue.waiting();
+        assert_eq!(self.real.post(&vec![Receive::default(); room + 1]), Err((libc::ENOMEM, room)));
+    }
+
     pub fn post(&mut self, requests: &[Receive]) {
         let room = Self::DEPTH - self.queue.waiting();
         let expected = first_refusal(requests, room, |request| request.buffers.len() <= 4);
