@@ -60,6 +60,9 @@ pub struct Emulation {
 
 impl Emulation {
     pub fn prepare(directory: &Path, provider: Provider, options: &Options) -> Result<Self> {
+        if !cfg!(target_arch = "x86_64") {
+            bail!("the emulator runs on x86-64 only");
+        }
         let claims = claim_addresses(options)?;
         let config = Config {
             addresses: claims.iter().map(|claim| claim.address).collect(),

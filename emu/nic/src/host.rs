@@ -1,0 +1,61 @@
+//! What a NIC needs from the machine that it is plugged into.
+
+use std::fmt;
+use std::net::Ipv4Addr;
+use std::time::{Duration, Instant};
+
+use qedr_emu_api::{Count, Fault, RecordKind, Violation};
+
+use crate::packet::Packet;
+
+/// There is no memory at the address, or it cannot be written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Unmapped;
+
+/// The object that an [`Event`] is about: a CQ's or QP's icid, or an SRQ's id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    Cq(u16),
+    Qp(u16),
+    Srq(u16),
+}
+
+/// An interrupt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// An armed CQ has a new entry.
+    Completion,
+    CqOverrun,
+    InvalidRequest,
+    AccessError,
+    QpFatal,
+    SqDrained,
+    SrqLimit,
+    SrqEmpty,
+}
+
+pub trait Host {
+    fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Unmapped>;
+    /// The last byte becomes visible last.
+    fn write(&mut self, address: u64, from: &[u8]) -> Result<(), Unmapped>;
+    /// Reads eight bytes at one instant.
+    fn load(&self, address: u64) -> Result<[u8; 8], Unmapped>;
+    /// Writes eight bytes at one instant, after all earlier writes.
+    fn store(&mut self, address: u64, word: [u8; 8]) -> Result<(), Unmapped>;
+    /// Returns what was there.
+    fn compare_exchange(&mut self, address: u64, old: u64, new: u64) -> Result<u64, Unmapped>;
+
+    fn now(&self) -> Instant;
+    fn transmit(&mut self, to: Ipv4Addr, packet: &Packet);
+    /// How long a healthy QP at the other end may take to answer.
+    fn answer_time(&self, to: Ipv4Addr, qp_number: u32) -> Duration;
+    fn raise(&mut self, source: Source, event: Event);
+
+    /// Decides whether `fault` strikes at this opportunity.
+    fn strikes(&mut self, fault: Fault) -> bool;
+    fn count(&mut self, count: Count);
+    fn count_fault(&mut self, fault: Fault);
+    fn violation(&mut self, violation: Violation, details: fmt::Arguments);
+    /// The arguments are the fields of a [`qedr_emu_api::Record`].
+    fn observe(&mut self, kind: RecordKind, queue: u16, offset: u32, bytes: &[u8]);
+}

@@ -1,0 +1,259 @@
+//! The NIC's tables, and what its driver does to them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+use std::ops::Range;
+use std::time::Instant;
+
+use qedr_emu_api::config::{Device, KernelLimit};
+use qedr_emu_api::{Count, CqInfo, QpInfo, QueueInfo, RingInfo, SrqInfo};
+use slab::Slab;
+
+use crate::cq::Cq;
+use crate::doorbell::Page;
+use crate::host::Host;
+use crate::packet::Packet;
+use crate::qp::{Attributes, Env, Qp, QpSpec, State};
+use crate::queue::Queue;
+use crate::recovery::Recovery;
+use crate::region::{Region, Regions};
+use crate::srq::{Srq, SrqSpec};
+
+const ROCE_QP_NUMBER_PREFIX: u32 = 0xff_0000;
+const XRC_SRQ_IDS: Range<u16> = 0..910;
+const PLAIN_SRQ_IDS: Range<u16> = 910..910 + 8192;
+
+/// A queue that has a doorbell recovery record, by the icid of its CQ or QP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recorded {
+    Cq(u16),
+    Sq(u16),
+    Rq(u16),
+}
+
+/// What all QPs use.
+#[derive(Default)]
+pub struct Shared {
+    pub iwarp: bool,
+    pub coalesces: bool,
+    pub regions: Regions,
+    /// By icid less one: icid 0 is the kernel's own.
+    pub cqs: Slab<Cq>,
+    pub srqs: BTreeMap<u16, Srq>,
+    /// The QPs that wait for something, by icid.
+    deadlines: BTreeSet<(Instant, u16)>,
+}
+
+/// A context's doorbell page.
+pub struct Doorbells {
+    pub page: Page,
+    /// Whether every EDPM burst must ask for an acknowledgement, and not just signalled ones.
+    pub edpm_mode: bool,
+}
+
+pub struct Nic {
+    pub(crate) address: Ipv4Addr,
+    pub(crate) offers_dpm: bool,
+    pub(crate) shared: Shared,
+    /// By the RQ's icid, which is even.
+    pub(crate) qps: BTreeMap<u16, Qp>,
+    pub(crate) pages: Slab<Doorbells>,
+    pub(crate) recovery: Recovery,
+}
+
+impl Shared {
+    pub fn cq(&mut self, icid: u16) -> Option<&mut Cq> {
+        self.cqs.get_mut(usize::from(icid).checked_sub(1)?)
+    }
+
+    /// How many packets a QP may have unacknowledged. Busy QPs share what a socket buffer holds.
+    pub fn window(&self) -> u64 {
+        (64 / self.deadlines.len().max(1) as u64).clamp(2, 32)
+    }
+}
+
+impl Nic {
+    pub fn new(address: Ipv4Addr, device: &Device) -> Self {
+        Self {
+            address,
+            offers_dpm: !device.has(KernelLimit::NoDpm),
+            shared: Shared {
+                iwarp: device.iwarp,
+                coalesces: device.coalesce_cqes,
+                ..Shared::default()
+            },
+            qps: BTreeMap::new(),
+            pages: Slab::new(),
+            recovery: Recovery::default(),
+        }
+    }
+
+    pub fn add_page(&mut self, windows: u16, edpm_mode: bool) -> usize {
+        self.pages.insert(Doorbells { page: Page::new(self.shared.iwarp, windows), edpm_mode })
+    }
+
+    pub fn remove_page(&mut self, page: usize) {
+        self.pages.try_remove(page);
+    }
+
+    /// Returns its key, unless the table is full.
+    pub fn add_region(&mut self, region: Region) -> Option<u32> {
+        self.shared.regions.add(region)
+    }
+
+    pub fn remove_region(&mut self, key: u32) {
+        self.shared.regions.remove(key);
+    }
+
+    pub fn cq_count(&self) -> usize {
+        self.shared.cqs.len()
+    }
+
+    /// Returns its icid.
+    pub fn add_cq(&mut self, page: usize, ring: RingInfo, slots: u32) -> u16 {
+        let icid = self.shared.cqs.vacant_key() as u16 + 1;
+        self.shared.cqs.insert(Cq::new(icid, page, ring, slots));
+        icid
+    }
+
+    pub fn remove_cq(&mut self, icid: u16) {
+        self.shared.cqs.try_remove(usize::from(icid).wrapping_sub(1));
+    }
+
+    /// Returns its id, unless all are taken.
+    pub fn add_srq(&mut self, spec: SrqSpec) -> Option<u16> {
+        let mut ids = if spec.xrc.is_some() { XRC_SRQ_IDS } else { PLAIN_SRQ_IDS };
+        let id = ids.find(|id| !self.shared.srqs.contains_key(id))?;
+        self.shared.srqs.insert(id, Srq::new(id, spec));
+        Some(id)
+    }
+
+    pub fn set_srq_limit(&mut self, id: u16, limit: u32) {
+        self.shared.srqs.entry(id).and_modify(|srq| srq.limit = limit);
+    }
+
+    pub fn remove_srq(&mut self, id: u16) {
+        self.shared.srqs.remove(&id);
+    }
+
+    /// `icid` must be even and free.
+    pub fn add_qp(&mut self, icid: u16, spec: QpSpec) {
+        self.qps.insert(icid, Qp::new(icid, self.sq_icid(icid), spec));
+    }
+
+    pub fn modify_qp(
+        &mut self,
+        host: &mut dyn Host,
+        icid: u16,
+        state: State,
+        attributes: Attributes,
+    ) {
+        self.with_qp(host, icid, |qp, env| qp.modify(env, state, attributes));
+    }
+
+    /// Writes no CQE.
+    pub fn remove_qp(&mut self, icid: u16) {
+        if let Some(deadline) = self.qps.remove(&icid).and_then(|qp| qp.deadline()) {
+            self.shared.deadlines.remove(&(deadline, icid));
+        }
+    }
+
+    pub fn qp_state(&self, icid: u16) -> Option<State> {
+        self.qps.get(&icid).map(|qp| qp.connection.state)
+    }
+
+    pub fn qp_attributes(&self, icid: u16) -> Option<Attributes> {
+        self.qps.get(&icid).map(|qp| qp.connection.attributes)
+    }
+
+    /// Whether a QP has been given a send since its last reset.
+    pub fn has_sent(&self, icid: u16) -> bool {
+        self.qps.get(&icid).and_then(|qp| qp.sq.as_ref()).is_some_and(|sq| sq.elements_read() != 0)
+    }
+
+    pub fn qp_number(&self, icid: u16) -> u32 {
+        u32::from(icid) | if self.shared.iwarp { 0 } else { ROCE_QP_NUMBER_PREFIX }
+    }
+
+    pub fn sq_icid(&self, icid: u16) -> u16 {
+        icid + u16::from(!self.shared.iwarp)
+    }
+
+    /// Tells the NIC's driver where the provider keeps a queue's last doorbell.
+    pub fn set_record(&mut self, queue: Recorded, address: u64) {
+        let record = match queue {
+            Recorded::Cq(icid) => self.shared.cq(icid).map(|cq| &mut cq.record),
+            Recorded::Sq(icid) => {
+                self.qps.get_mut(&icid).and_then(|qp| Some(&mut qp.sq.as_mut()?.record))
+            }
+            Recorded::Rq(icid) => {
+                self.qps.get_mut(&icid).and_then(|qp| Some(&mut qp.rq.as_mut()?.record))
+            }
+        };
+        if let Some(record) = record {
+            record.address = Some(address);
+        }
+    }
+
+    pub fn cq_info(&mut self, icid: u16) -> Option<CqInfo> {
+        let cq = self.shared.cq(icid)?;
+        Some(CqInfo { icid, ring: cq.ring, slots: cq.slots, record: cq.record.address })
+    }
+
+    pub fn qp_info(&self, icid: u16) -> Option<QpInfo> {
+        fn info<W>(queue: &Queue<W>) -> QueueInfo {
+            QueueInfo { icid: queue.id, ring: queue.ring, record: queue.record.address }
+        }
+        let Qp { connection, sq, rq, .. } = self.qps.get(&icid)?;
+        let cqe_handle = connection.spec.cqe_handle;
+        Some(QpInfo { cqe_handle, sq: sq.as_ref().map(info), rq: rq.as_ref().map(info) })
+    }
+
+    pub fn srq_info(&self, id: u16) -> Option<SrqInfo> {
+        let SrqSpec { ring, producers, .. } = self.shared.srqs.get(&id)?.spec;
+        Some(SrqInfo { id, ring, producers })
+    }
+
+    /// Takes a packet from the wire.
+    pub fn receive(&mut self, host: &mut dyn Host, from: Ipv4Addr, packet: &Packet) {
+        host.count(Count::PacketsReceived);
+        let icid = packet.qp_number as u16;
+        if packet.qp_number == self.qp_number(icid) {
+            self.with_qp(host, icid, |qp, env| qp.receive(env, from, packet));
+        }
+    }
+
+    /// When [`Self::tick`] next has something to do.
+    pub fn deadline(&self) -> Option<Instant> {
+        let qps = self.shared.deadlines.first().map(|(deadline, _)| *deadline);
+        qps.into_iter().chain(self.recovery.deadline()).min()
+    }
+
+    /// Acts on the deadlines that have passed.
+    pub fn tick(&mut self, host: &mut dyn Host) {
+        let now = host.now();
+        while let Some(&(_, icid)) = self.shared.deadlines.first().filter(|(due, _)| *due <= now) {
+            self.with_qp(host, icid, Qp::expire);
+        }
+        if self.recovery.take_due(now) {
+            self.replay(host);
+        }
+    }
+
+    /// Runs `work` on a QP, if there is one, and keeps track of its deadline.
+    pub(crate) fn with_qp(
+        &mut self,
+        host: &mut dyn Host,
+        icid: u16,
+        work: impl FnOnce(&mut Qp, &mut Env),
+    ) {
+        let Some(qp) = self.qps.get_mut(&icid) else { return };
+        let before = qp.deadline();
+        work(qp, &mut Env { host, shared: &mut self.shared });
+        let after = qp.deadline();
+        if before != after {
+            before.map(|deadline| self.shared.deadlines.remove(&(deadline, icid)));
+            after.map(|deadline| self.shared.deadlines.insert((deadline, icid)));
+        }
+    }
+}

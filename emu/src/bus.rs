@@ -1,0 +1,146 @@
+//! What the NICs are plugged into: memory, the wire, interrupts, and those who watch.
+
+use std::fmt;
+use std::net::Ipv4Addr;
+use std::time::{Duration, Instant};
+
+use qedr_emu_api::{Count, Fault, RecordKind, Violation};
+use qedr_nic::frame::Route;
+use qedr_nic::packet::Packet;
+use qedr_nic::{Event, Host, Source, Unmapped};
+
+use crate::faults::Injector;
+use crate::output::Output;
+use crate::wire::{self, Datagram, Wire};
+use crate::{Run, memory};
+
+/// A NIC in another process answers only when that process is scheduled, which a real one does
+/// not wait for.
+const OTHER_PROCESS_ANSWER_TIME: Duration = Duration::from_millis(250);
+
+pub struct Bus {
+    addresses: &'static [Ipv4Addr],
+    is_dead: Vec<bool>,
+    pub wire: Wire,
+    pub faults: Injector,
+    pub output: Output,
+    /// Those that the kernel has yet to handle, each with its NIC.
+    pub interrupts: Vec<(usize, Source, Event)>,
+}
+
+/// The bus as one NIC sees it.
+pub struct Slot<'a> {
+    pub nic: usize,
+    pub bus: &'a mut Bus,
+}
+
+impl Bus {
+    pub fn new(run: &'static Run) -> nix::Result<Self> {
+        Ok(Self {
+            addresses: &run.config.addresses,
+            is_dead: vec![false; run.config.addresses.len()],
+            wire: Wire::default(),
+            faults: Injector::new(&run.config.faults),
+            output: Output::new(run)?,
+            interrupts: Vec::new(),
+        })
+    }
+
+    /// Decides whether `fault` strikes at this opportunity, and counts it if so.
+    pub fn inject(&mut self, fault: Fault) -> bool {
+        let strikes = self.faults.strikes(fault);
+        if strikes {
+            self.output.count(fault);
+        }
+        strikes
+    }
+
+    pub fn kill(&mut self, nic: usize) {
+        if !std::mem::replace(&mut self.is_dead[nic], true) {
+            self.output.count(Fault::DeadNic);
+        }
+    }
+
+    /// Whether a NIC takes a packet that has reached it.
+    pub fn admits(&mut self, nic: usize, datagram: &Datagram) -> bool {
+        // The run's own packets were captured as they left.
+        if !self.addresses.contains(&datagram.route.from) {
+            self.output.capture(datagram);
+        }
+        if nic + 1 == self.addresses.len() && self.faults.strikes(Fault::DeadNic) {
+            self.kill(nic);
+        }
+        !self.is_dead[nic]
+    }
+}
+
+impl Host for Slot<'_> {
+    fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Unmapped> {
+        memory::read(address, into).or(Err(Unmapped))
+    }
+
+    fn write(&mut self, address: u64, from: &[u8]) -> Result<(), Unmapped> {
+        memory::write(address, from).or(Err(Unmapped))
+    }
+
+    fn load(&self, address: u64) -> Result<[u8; 8], Unmapped> {
+        memory::load(address).or(Err(Unmapped))
+    }
+
+    fn store(&mut self, address: u64, word: [u8; 8]) -> Result<(), Unmapped> {
+        memory::store(address, word).or(Err(Unmapped))
+    }
+
+    fn compare_exchange(&mut self, address: u64, old: u64, new: u64) -> Result<u64, Unmapped> {
+        memory::compare_exchange(address, old, new).or(Err(Unmapped))
+    }
+
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn transmit(&mut self, to: Ipv4Addr, packet: &Packet) {
+        let bus = &mut *self.bus;
+        if bus.is_dead[self.nic] {
+            return;
+        }
+        let route = Route { from: bus.addresses[self.nic], to };
+        let datagram = Datagram { route, bytes: route.seal(packet) };
+        bus.output.capture(&datagram);
+        if !bus.inject(Fault::LostPacket) {
+            let send = if bus.inject(Fault::ReorderedPacket) { Wire::hold } else { Wire::send };
+            send(&mut bus.wire, wire::address_of(to, packet.qp_number), datagram);
+        }
+    }
+
+    fn answer_time(&self, to: Ipv4Addr, qp_number: u32) -> Duration {
+        match self.bus.wire.local_nic(wire::address_of(to, qp_number)) {
+            Some(_) => Duration::ZERO,
+            None => OTHER_PROCESS_ANSWER_TIME,
+        }
+    }
+
+    fn raise(&mut self, source: Source, event: Event) {
+        self.bus.interrupts.push((self.nic, source, event));
+    }
+
+    fn strikes(&mut self, fault: Fault) -> bool {
+        self.bus.faults.strikes(fault)
+    }
+
+    fn count(&mut self, count: Count) {
+        self.bus.output.count(count);
+    }
+
+    fn count_fault(&mut self, fault: Fault) {
+        self.bus.output.count(fault);
+    }
+
+    fn violation(&mut self, violation: Violation, details: fmt::Arguments) {
+        self.bus.output.violation(self.nic, violation, details);
+    }
+
+    fn observe(&mut self, kind: RecordKind, queue: u16, offset: u32, bytes: &[u8]) {
+        self.bus.output.observe(self.nic, kind, queue, offset, bytes);
+    }
+}

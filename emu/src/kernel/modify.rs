@@ -1,0 +1,195 @@
+//! Modifying and querying queue pairs.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use nix::Result;
+use nix::errno::Errno;
+use qedr_nic::packet::MASK_24;
+use qedr_nic::{Access, Attributes, State};
+use rdma_core_sys::kernel::*;
+use rdma_core_sys::verbs::*;
+
+use super::device::{MAX_FETCHES, PORT};
+use super::iwarp::{self, QpAddress};
+use super::{Caller, require};
+
+type Settings = ib_uverbs_query_qp_resp;
+
+/// The attributes that a transition needs, and those that it may also have.
+fn transition(from: ibv_qp_state, to: ibv_qp_state) -> Option<(u32, u32)> {
+    const PLACE: u32 = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
+    const PATH: u32 = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
+    const LIVE: u32 =
+        IBV_QP_ALT_PATH | IBV_QP_ACCESS_FLAGS | IBV_QP_MIN_RNR_TIMER | IBV_QP_PATH_MIG_STATE;
+    Some(match (from, to) {
+        (_, IBV_QPS_RESET) => (0, 0),
+        (IBV_QPS_RESET, IBV_QPS_INIT) => (PLACE, 0),
+        (IBV_QPS_RESET, _) => return None,
+        (_, IBV_QPS_ERR) => (0, 0),
+        (IBV_QPS_INIT, IBV_QPS_INIT) => (0, PLACE),
+        (IBV_QPS_INIT, IBV_QPS_RTR) => (PATH | RESPONDING, IBV_QP_ALT_PATH | PLACE & !IBV_QP_PORT),
+        (IBV_QPS_RTR, IBV_QPS_RTS) => {
+            (REQUESTING | IBV_QP_TIMEOUT | IBV_QP_SQ_PSN, LIVE | IBV_QP_CUR_STATE)
+        }
+        (IBV_QPS_RTS | IBV_QPS_SQD, IBV_QPS_RTS) => (0, LIVE | IBV_QP_CUR_STATE),
+        (IBV_QPS_RTS, IBV_QPS_SQD) => (0, IBV_QP_EN_SQD_ASYNC_NOTIFY),
+        (IBV_QPS_SQD, IBV_QPS_SQD) => {
+            (0, PLACE | LIVE | REQUESTING | RESPONDING | IBV_QP_AV | IBV_QP_TIMEOUT)
+        }
+        _ => return None,
+    })
+}
+
+/// An XRC QP is only one half, and the other half's attributes are ignored.
+const REQUESTING: u32 = IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+const RESPONDING: u32 = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+
+fn check_transition(qp_type: u32, from: ibv_qp_state, to: ibv_qp_state, mask: u32) -> Result<u32> {
+    let ignored = match qp_type {
+        IB_UVERBS_QPT_XRC_INI => RESPONDING,
+        IB_UVERBS_QPT_XRC_TGT => REQUESTING,
+        _ => 0,
+    };
+    let (needed, optional) = transition(from, to).ok_or(Errno::EINVAL)?;
+    let (missing, extra) = (needed & !mask, mask & !(needed | optional | IBV_QP_STATE));
+    require((missing | extra) & !ignored == 0, Errno::EINVAL).map(|()| mask & !ignored)
+}
+
+/// The NIC that a path leads to. There is no route to anywhere but this host.
+fn peer(path: &ib_uverbs_qp_dest) -> Result<Ipv4Addr> {
+    require(path.is_global != 0 && path.port_num == PORT, Errno::EINVAL)?;
+    require(path.sgid_index == 0, Errno::ENODATA)?;
+    let address = Ipv6Addr::from(path.dgid).to_ipv4_mapped().ok_or(Errno::EINVAL)?;
+    require(address.is_loopback(), Errno::ENETUNREACH).map(|()| address)
+}
+
+fn check_values(request: &ib_uverbs_modify_qp, mask: u32, iwarp: bool) -> Result<()> {
+    let (most_sent, most_taken) = if iwarp { (MAX_FETCHES, MAX_FETCHES) } else { (51, 64) };
+    let checks = [
+        (IBV_QP_PORT, request.port_num == PORT),
+        (IBV_QP_PKEY_INDEX, request.pkey_index == 0),
+        (IBV_QP_AV, !iwarp),
+        (
+            IBV_QP_PATH_MTU,
+            !iwarp && (IBV_MTU_256..=IBV_MTU_4096).contains(&request.path_mtu.into()),
+        ),
+        (IBV_QP_MAX_QP_RD_ATOMIC, request.max_rd_atomic <= most_sent),
+        (IBV_QP_MAX_DEST_RD_ATOMIC, request.max_dest_rd_atomic <= most_taken),
+    ];
+    require(checks.iter().all(|(bit, holds)| mask & bit == 0 || *holds), Errno::EINVAL)?;
+    if mask & IBV_QP_AV != 0 { peer(&request.dest).map(drop) } else { Ok(()) }
+}
+
+fn apply(settings: &mut Settings, request: &ib_uverbs_modify_qp, mask: u32) {
+    macro_rules! take {
+        ($($bit:ident: $field:ident),*) => {$(
+            if mask & $bit != 0 {
+                settings.$field = request.$field;
+            }
+        )*};
+    }
+    take! {
+        IBV_QP_STATE: qp_state, IBV_QP_ACCESS_FLAGS: qp_access_flags, IBV_QP_AV: dest,
+        IBV_QP_PATH_MTU: path_mtu, IBV_QP_TIMEOUT: timeout, IBV_QP_RETRY_CNT: retry_cnt,
+        IBV_QP_RNR_RETRY: rnr_retry, IBV_QP_RQ_PSN: rq_psn, IBV_QP_SQ_PSN: sq_psn,
+        IBV_QP_MAX_QP_RD_ATOMIC: max_rd_atomic, IBV_QP_MAX_DEST_RD_ATOMIC: max_dest_rd_atomic,
+        IBV_QP_MIN_RNR_TIMER: min_rnr_timer, IBV_QP_DEST_QPN: dest_qp_num
+    }
+}
+
+fn attributes(settings: &Settings) -> Attributes {
+    Attributes {
+        peer: peer(&settings.dest).unwrap_or(Ipv4Addr::UNSPECIFIED),
+        peer_qp_number: settings.dest_qp_num & MASK_24,
+        mtu: 128 << settings.path_mtu,
+        access: Access(settings.qp_access_flags),
+        rq_psn: settings.rq_psn & MASK_24,
+        sq_psn: settings.sq_psn & MASK_24,
+        timeout: settings.timeout,
+        retry_count: settings.retry_cnt & 7,
+        rnr_retry: settings.rnr_retry & 7,
+        min_rnr_timer: settings.min_rnr_timer,
+        max_fetches: settings.max_rd_atomic,
+    }
+}
+
+const STATES: [(ibv_qp_state, State); 6] = [
+    (IBV_QPS_RESET, State::Reset),
+    (IBV_QPS_INIT, State::Init),
+    (IBV_QPS_RTR, State::ReadyToReceive),
+    (IBV_QPS_RTS, State::ReadyToSend),
+    (IBV_QPS_SQD, State::Draining { notify: false }),
+    (IBV_QPS_ERR, State::Error),
+];
+
+impl Caller<'_> {
+    pub(super) fn modify_qp(&mut self, request: ib_uverbs_modify_qp) -> Result<()> {
+        let (icid, is_iwarp, mut mask) =
+            (self.qp(request.qp_handle)?, self.device().iwarp, request.attr_mask);
+        require(mask < 2 * IBV_QP_DEST_QPN, Errno::EOPNOTSUPP)?;
+        let qp = self.driver().qps.get_mut(&icid).ok_or(Errno::EINVAL)?;
+        let from = u32::from(qp.settings.qp_state);
+        let to = if mask & IBV_QP_STATE != 0 { request.qp_state.into() } else { from };
+        let (_, mut state) = *STATES.iter().find(|(code, _)| *code == to).ok_or(Errno::EINVAL)?;
+        if !is_iwarp {
+            mask = check_transition(qp.qp_type, from, to, mask)?;
+        }
+        check_values(&request, mask, is_iwarp)?;
+        apply(&mut qp.settings, &request, mask);
+        if let State::Draining { notify } = &mut state {
+            *notify = mask & IBV_QP_EN_SQD_ASYNC_NOTIFY != 0 && request.en_sqd_async_notify != 0;
+        }
+
+        let (attributes, index) = (attributes(&qp.settings), self.nic_index());
+        if is_iwarp {
+            iwarp::change_state(self.machine, QpAddress { nic: index, icid }, state);
+        } else {
+            let (nic, mut host) = self.machine.nic(index);
+            nic.modify_qp(&mut host, icid, state, attributes);
+        }
+        Ok(())
+    }
+
+    pub(super) fn query_qp(&mut self, handle: u32) -> Result<Settings> {
+        let icid = self.qp(handle)?;
+        let (has_failed, max_inline_data) =
+            (self.nic().qp_state(icid) == Some(State::Error), self.max_inline());
+        let settings = &self.driver().qps[&icid].settings;
+        let state = if has_failed { IBV_QPS_ERR as u8 } else { settings.qp_state };
+        Ok(Settings {
+            qp_state: state,
+            cur_qp_state: state,
+            sq_draining: (u32::from(state) == IBV_QPS_SQD).into(),
+            port_num: PORT,
+            max_inline_data,
+            driver_data: Default::default(),
+            ..*settings
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_transition_takes_exactly_its_attributes() {
+        let to_rtr = |qp_type, mask| check_transition(qp_type, IBV_QPS_INIT, IBV_QPS_RTR, mask);
+        let path = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
+        assert_eq!(to_rtr(IB_UVERBS_QPT_RC, path | RESPONDING), Ok(path | RESPONDING));
+        assert_eq!(to_rtr(IB_UVERBS_QPT_RC, path), Err(Errno::EINVAL));
+        assert_eq!(to_rtr(IB_UVERBS_QPT_RC, path | RESPONDING | IBV_QP_SQ_PSN), Err(Errno::EINVAL));
+        assert_eq!(to_rtr(IB_UVERBS_QPT_XRC_INI, path), Ok(path));
+        assert_eq!(to_rtr(IB_UVERBS_QPT_XRC_INI, path | RESPONDING), Ok(path));
+    }
+
+    #[test]
+    fn there_is_no_path_to_an_address_outside_this_host() {
+        let to = |address: Ipv4Addr| {
+            let dgid = address.to_ipv6_mapped().octets();
+            peer(&ib_uverbs_qp_dest { dgid, is_global: 1, port_num: PORT, ..Default::default() })
+        };
+        assert_eq!(to(Ipv4Addr::new(127, 1, 2, 3)), Ok(Ipv4Addr::new(127, 1, 2, 3)));
+        assert_eq!(to(Ipv4Addr::new(192, 0, 2, 1)), Err(Errno::ENETUNREACH));
+    }
+}

@@ -1,0 +1,97 @@
+//! The descriptors whose calls the emulator answers.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::mem;
+use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex};
+
+use nix::Result;
+use nix::errno::Errno;
+
+use crate::lock;
+use crate::process::Uninterrupted;
+
+/// An open file. It is dropped when the program closes it.
+pub trait Node: Any + Send + Sync {
+    fn read(&self, _into: &mut [u8]) -> Result<usize> {
+        Err(Errno::EINVAL)
+    }
+
+    fn write(&self, _bytes: &[u8]) -> Result<usize> {
+        Err(Errno::EINVAL)
+    }
+
+    fn ioctl(&self, _request: u32, _argument: u64) -> Result<()> {
+        Err(Errno::ENOTTY)
+    }
+
+    /// Returns the address.
+    fn mmap(&self, _length: usize, _flags: i32, _offset: u64) -> Result<u64> {
+        Err(Errno::ENODEV)
+    }
+}
+
+pub type Table = BTreeMap<RawFd, Arc<dyn Node>>;
+
+pub static TABLE: Mutex<Table> = Mutex::new(Table::new());
+/// Lets calls on all other descriptors pass with no lock. Linux allows this many by default.
+static IN_TABLE: [AtomicBool; 1 << 20] = [const { AtomicBool::new(false) }; 1 << 20];
+/// The process that the table describes. A child of `vfork` shares it, but has its own descriptors.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+
+fn in_table(descriptor: RawFd) -> &'static AtomicBool {
+    &IN_TABLE[descriptor as usize % IN_TABLE.len()]
+}
+
+/// Hands `descriptor` to the program.
+pub fn register(descriptor: OwnedFd, node: Arc<dyn Node>) -> RawFd {
+    let _whole = Uninterrupted::new();
+    let descriptor = descriptor.into_raw_fd();
+    OWNER.store(std::process::id(), Relaxed);
+    in_table(descriptor).store(true, Relaxed);
+    // One that is still here was closed behind libc's back. Dropping it could need a lock we hold.
+    mem::forget(lock(&TABLE).insert(descriptor, node));
+    descriptor
+}
+
+pub fn get(descriptor: RawFd) -> Option<Arc<dyn Node>> {
+    let _whole = in_table(descriptor).load(Relaxed).then(Uninterrupted::new)?;
+    lock(&TABLE).get(&descriptor).cloned()
+}
+
+pub fn get_as<T: Node>(descriptor: RawFd) -> Option<Arc<T>> {
+    (get(descriptor)? as Arc<dyn Any + Send + Sync>).downcast().ok()
+}
+
+/// To be called before the descriptor is closed.
+pub fn remove(descriptor: RawFd) {
+    if in_table(descriptor).load(Relaxed) && OWNER.load(Relaxed) == std::process::id() {
+        let _whole = Uninterrupted::new();
+        in_table(descriptor).store(false, Relaxed);
+        let node = lock(&TABLE).remove(&descriptor);
+        drop(node);
+    }
+}
+
+/// Stands for a file of the parent process, whose objects stay there.
+struct Inherited;
+
+impl Node for Inherited {
+    fn write(&self, _: &[u8]) -> Result<usize> {
+        Err(Errno::EACCES)
+    }
+
+    fn ioctl(&self, _: u32, _: u64) -> Result<()> {
+        Err(Errno::EACCES)
+    }
+}
+
+pub fn disown(table: &mut Table) {
+    OWNER.store(std::process::id(), Relaxed);
+    for node in table.values_mut() {
+        mem::forget(mem::replace(node, Arc::new(Inherited)));
+    }
+}
