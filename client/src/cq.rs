@@ -24,7 +24,7 @@ pub struct Cq {
 }
 
 /// An `ibv_wc` that can be compared and printed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Completion {
     pub id: u64,
     pub status: ibv_wc_status,
@@ -76,25 +76,30 @@ impl Completion {
 
     /// # Safety
     /// `cq` must have been made with the standard flags and be positioned on a completion.
-    unsafe fn read(cq: *mut ibv_cq_ex) -> io::Result<Self> {
+    unsafe fn read(cq: *mut ibv_cq_ex) -> Self {
+        macro_rules! read {
+            ($reader:ident) => {
+                (*cq).$reader.expect(concat!("the CQ has no ", stringify!($reader)))(cq)
+            };
+        }
         // SAFETY: the caller's promise.
         unsafe {
-            let flags = offered((*cq).read_wc_flags)?(cq);
-            Ok(Self {
+            let flags = read!(read_wc_flags);
+            Self {
                 id: (*cq).wr_id,
                 status: (*cq).status,
-                opcode: offered((*cq).read_opcode)?(cq),
-                vendor_err: offered((*cq).read_vendor_err)?(cq),
-                byte_len: offered((*cq).read_byte_len)?(cq),
-                imm_or_key: in_host_order(offered((*cq).read_imm_data)?(cq), flags),
-                qp_num: offered((*cq).read_qp_num)?(cq),
-                src_qp: offered((*cq).read_src_qp)?(cq),
+                opcode: read!(read_opcode),
+                vendor_err: read!(read_vendor_err),
+                byte_len: read!(read_byte_len),
+                imm_or_key: in_host_order(read!(read_imm_data), flags),
+                qp_num: read!(read_qp_num),
+                src_qp: read!(read_src_qp),
                 flags,
                 pkey_index: 0,
-                slid: offered((*cq).read_slid)?(cq) as u16,
-                sl: offered((*cq).read_sl)?(cq),
-                dlid_path_bits: offered((*cq).read_dlid_path_bits)?(cq),
-            })
+                slid: read!(read_slid) as u16,
+                sl: read!(read_sl),
+                dlid_path_bits: read!(read_dlid_path_bits),
+            }
         }
     }
 }
@@ -222,38 +227,44 @@ impl Cq {
         Ok(out[..count].iter().map(Completion::from).collect())
     }
 
-    /// One `ibv_start_poll` to `ibv_end_poll`, on an extended CQ.
-    pub fn poll_ex(&self, at_most: usize) -> io::Result<Vec<Completion>> {
+    /// One `ibv_start_poll` to `ibv_end_poll`, on an extended CQ, with no allocation.
+    pub fn poll_each(
+        &self,
+        at_most: usize,
+        mut visit: impl FnMut(Completion),
+    ) -> io::Result<usize> {
         let cq = offered(self.raw_ex())?;
-        if at_most == 0 {
-            return Ok(Vec::new());
-        }
-        let mut out = Vec::new();
+        let mut count = 0;
         // SAFETY: the CQ is alive; fields are read only after a successful start or step, and
         // only a successful start is ended.
         let last = unsafe {
-            let (next, end) = (offered((*cq).next_poll)?, offered((*cq).end_poll)?);
-            let mut code = offered((*cq).start_poll)?(cq, &mut ibv_poll_cq_attr::default());
-            let has_started = code == 0;
-            while code == 0 {
-                out.push(Completion::read(cq));
-                if out.len() == at_most {
-                    break;
+            let (start, next) = (offered((*cq).start_poll)?, offered((*cq).next_poll)?);
+            let end = offered((*cq).end_poll)?;
+            let mut code = 0;
+            while code == 0 && count < at_most {
+                code = if count == 0 { start(cq, &mut Default::default()) } else { next(cq) };
+                if code == 0 {
+                    visit(Completion::read(cq));
+                    count += 1;
                 }
-                code = next(cq);
             }
-            if has_started {
+            if count > 0 {
                 end(cq);
             }
             code
         };
-        if last != libc::ENOENT {
-            check(last)?;
-        }
-        out.into_iter().collect()
+        check(if last == libc::ENOENT { 0 } else { last }).map(|()| count)
     }
 
-    /// Polls until there are `count` completions, whatever their statuses.
+    /// As [`Cq::poll_each`], collected.
+    pub fn poll_ex(&self, at_most: usize) -> io::Result<Vec<Completion>> {
+        let mut all = Vec::new();
+        self.poll_each(at_most, |completion| all.push(completion))?;
+        Ok(all)
+    }
+
+    /// Polls until there are `count` completions, whatever their statuses. It sleeps between polls,
+    /// so it is no way to measure latency.
     pub fn wait(&self, count: usize, timeout: Duration) -> io::Result<Vec<Completion>> {
         let deadline = Instant::now() + timeout;
         let mut all = self.poll(count)?;
@@ -263,7 +274,7 @@ impl Cq {
                 return Err(io::Error::new(io::ErrorKind::TimedOut, message));
             }
             // An emulated NIC needs the processor too.
-            std::thread::yield_now();
+            std::thread::sleep(Duration::from_micros(1));
             all.extend(self.poll(count - all.len())?);
         }
         Ok(all)

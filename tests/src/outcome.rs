@@ -1,6 +1,7 @@
 //! What a run left behind, and the checks that every run must pass.
 
 use std::fmt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
 
@@ -28,6 +29,11 @@ pub struct Outcome<T = ()> {
 impl<T> Outcome<T> {
     pub fn timed_out(&self) -> bool {
         self.status.code() == Some(TIMED_OUT)
+    }
+
+    /// The signal that killed the program.
+    pub fn signal(&self) -> Option<i32> {
+        self.status.signal()
     }
 
     /// The provider whose library served the device, if a device was opened.

@@ -1,0 +1,115 @@
+//! How many doorbells are rung, and the settings that change it.
+
+use qedr_emu_api::Counters;
+
+use crate::support::*;
+
+/// What the NIC counted for ours, for ours told to ring like stock, and for stock.
+fn counts(flags: &[&str], body: impl FnOnce()) -> [Counters; 3] {
+    let body = Body::new(|()| body());
+    let runs = [ours(), like_stock(), on(Provider::Stock)];
+    let counts = runs.map(|run| run.flags(flags).call(&body, ()).passed().stats.counters);
+    let [default, like_stock, stock] = counts.each_ref().map(|counts| counts.doorbell_stores);
+    assert!(default <= stock && like_stock == stock, "{counts:#?}");
+    counts
+}
+
+#[test]
+fn a_list_of_receives_rings_once() {
+    let counts = counts(&[], || {
+        let Pair { b, .. } = Pair::new();
+        (0..4).for_each(|_| b.post_recv(&b.receives(0..16)).unwrap());
+    });
+    let at_rtr = 2;
+    assert_eq!(counts.map(|counts| counts.rq_doorbells - at_rtr), [4, 64, 64]);
+}
+
+#[test]
+fn a_list_of_sends_rings_once_and_uses_no_dpm() {
+    let counts = counts(&[], || {
+        let pair = Pair::new();
+        pair.a.qp.post_send(&vec![pair.write(0).inline(); 16]).unwrap();
+    });
+    assert_eq!(counts.map(|counts| (counts.edpm, counts.sq_doorbells)), [(0, 1), (1, 1), (1, 1)]);
+}
+
+#[test]
+fn an_unarmed_cq_rings_eight_times_less_and_still_holds_its_depth() {
+    let [default, _, stock] = counts(&[], || {
+        let hosts = Host::both();
+        // Each is at an edge of a ring's last page, with and without the slack.
+        for cq_depth in [1, 95, 96, 127, 128] {
+            let pair = Pair::between(&hosts, Setup { cq_depth, depth: 128, ..Setup::default() });
+            let mut ring = CqRing::of(&pair.a.send_cq);
+            let mut post = |id| {
+                pair.a.qp.post_send(&[pair.write(id)]).unwrap();
+                ring.await_next();
+            };
+            (0..cq_depth.into()).for_each(&mut post);
+            // The CQ is full again after every poll.
+            for id in 0..150 {
+                assert_eq!(ids(&poll(&pair.a.send_cq, 1)), [id]);
+                post(id + u64::from(cq_depth));
+            }
+        }
+    });
+    assert_eq!(stock.cq_doorbells, 5 * 150);
+    assert!(default.cq_doorbells * 8 <= stock.cq_doorbells, "{default:?}");
+}
+
+#[test]
+fn a_cq_holds_all_the_depth_that_it_reports() {
+    for modern in [false, true] {
+        ours().test(|| {
+            let pair = Pair::with(Setup { modern, depth: 512, ..Setup::default() });
+            let cq = &pair.a.send_cq;
+            let mut ring = CqRing::of(cq);
+            pair.a.qp.post_send(&pair.writes(0..cq.depth().into())).unwrap();
+            (0..cq.depth()).for_each(|_| _ = ring.await_next());
+            for step in (1..40).chain([1; 70]) {
+                assert_eq!(poll(cq, step).len(), step);
+                pair.a.qp.post_send(&pair.writes(0..step as u64)).unwrap();
+                (0..step).for_each(|_| _ = ring.await_next());
+            }
+        });
+    }
+}
+
+#[test]
+fn arming_after_deferred_doorbells_loses_no_event_and_invents_none() {
+    ours().test(|| {
+        let pair = Pair::new();
+        let a = &pair.a;
+        for polled_unarmed in 0..40 {
+            a.qp.post_send(&pair.writes(0..polled_unarmed)).unwrap();
+            (0..polled_unarmed).for_each(|_| _ = take(&a.send_cq, 1));
+            a.send_cq.arm(false).unwrap();
+            assert_eq!(a.channel.event(A_MOMENT / 25).unwrap(), None);
+            a.qp.post_send(&[pair.write(99)]).unwrap();
+            assert_eq!(a.channel.event(PATIENCE).unwrap(), Some(a.send_cq.raw()));
+            assert_eq!(ids(&poll(&a.send_cq, 2)), [99]);
+        }
+    });
+}
+
+#[test]
+fn dpm_can_be_turned_off() {
+    for emulated in [ours(), like_stock()] {
+        emulated.env("QEDR_RS_DPM", "off").test(|| {
+            for modern in [false, true] {
+                Traffic::new(&Pair::with(Setup { modern, ..Setup::default() }), 17).run(300);
+            }
+            assert_eq!((counters().edpm, counters().ldpm), (0, 0));
+        });
+    }
+}
+
+#[test]
+fn a_misspelt_setting_is_named_and_fails_the_open() {
+    let body = Body::new(|()| code(Context::open_index(0)));
+    for name in ["QEDR_RS_DOORBELLS", "QEDR_RS_DPM"] {
+        let outcome = ours().env(name, "stok").call(&body, ());
+        assert_eq!(outcome.returned, Some(libc::EINVAL), "{outcome}");
+        assert!(outcome.stderr.contains(name), "{outcome}");
+    }
+}
