@@ -715,24 +715,24 @@ impl RdmaCqAggFlags {
     /// For solicited completions and errors.
     #[inline]
     pub const fn arm_se(self) -> bool {
-        ((self.bits() >> 4) & 0x1) != 0
+        ((self.bits() >> 3) & 0x1) != 0
     }
     #[inline]
     #[must_use]
     pub const fn with_arm_se(self, value: bool) -> Self {
-        let others = self.bits() & !(0x1 << 4);
-        Self::from_bits(others | ((value as u8 & 0x1) << 4))
+        let others = self.bits() & !(0x1 << 3);
+        Self::from_bits(others | ((value as u8 & 0x1) << 3))
     }
     /// For any completion.
     #[inline]
     pub const fn arm(self) -> bool {
-        ((self.bits() >> 5) & 0x1) != 0
+        ((self.bits() >> 4) & 0x1) != 0
     }
     #[inline]
     #[must_use]
     pub const fn with_arm(self, value: bool) -> Self {
-        let others = self.bits() & !(0x1 << 5);
-        Self::from_bits(others | ((value as u8 & 0x1) << 5))
+        let others = self.bits() & !(0x1 << 4);
+        Self::from_bits(others | ((value as u8 & 0x1) << 4))
     }
 }
 
@@ -787,8 +787,8 @@ impl Described for RdmaPwmVal32Data {
     #[rustfmt::skip]
     const DESCRIPTION: &'static Layout = &Layout { names: &["rdma_pwm_val32_data"], size: 8, fields: &[
         Field { name: "icid", offset: 0, size: 2, big_endian: false, shift: 0, width: 16, codes: &[] },
-        Field { name: "arm_se", offset: 2, size: 1, big_endian: false, shift: 4, width: 1, codes: &[] },
-        Field { name: "arm", offset: 2, size: 1, big_endian: false, shift: 5, width: 1, codes: &[] },
+        Field { name: "arm_se", offset: 2, size: 1, big_endian: false, shift: 3, width: 1, codes: &[] },
+        Field { name: "arm", offset: 2, size: 1, big_endian: false, shift: 4, width: 1, codes: &[] },
         Field { name: "agg_cmd", offset: 3, size: 1, big_endian: false, shift: 0, width: 2, codes: DbAggCmdSel::CODES },
         Field { name: "value", offset: 4, size: 4, big_endian: false, shift: 0, width: 32, codes: &[] },
     ] };

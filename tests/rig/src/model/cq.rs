@@ -69,7 +69,7 @@ impl ModelCq {
 
     pub fn arm(&mut self, solicited_only: bool) {
         self.real.arm(solicited_only);
-        self.armed = if solicited_only { 0x10 } else { 0x20 };
+        self.armed = if solicited_only { 0x08 } else { 0x10 };
         assert!(self.check_doorbell(), "arming rings");
     }
 
