@@ -5,10 +5,11 @@ use qedr_emu_api::Counters;
 use crate::support::*;
 
 /// What the NIC counted for ours, for ours told to ring like stock, and for stock.
-fn counts(flags: &[&str], body: impl FnOnce()) -> [Counters; 3] {
-    let body = Body::new(|()| body());
+fn counts<T>(body: impl FnOnce() -> T) -> [Counters; 3] {
+    // Destroying a QP may ring the CQ doorbell, so the objects outlive the count.
+    let body = Body::new(|()| (body(), counters()).1);
     let runs = [ours(), like_stock(), on(Provider::Stock)];
-    let counts = runs.map(|run| run.flags(flags).call(&body, ()).passed().stats.counters);
+    let counts = runs.map(|run| run.call(&body, ()).value());
     let [default, like_stock, stock] = counts.each_ref().map(|counts| counts.doorbell_stores);
     assert!(default <= stock && like_stock == stock, "{counts:#?}");
     counts
@@ -16,9 +17,10 @@ fn counts(flags: &[&str], body: impl FnOnce()) -> [Counters; 3] {
 
 #[test]
 fn a_list_of_receives_rings_once() {
-    let counts = counts(&[], || {
-        let Pair { b, .. } = Pair::new();
-        (0..4).for_each(|_| b.post_recv(&b.receives(0..16)).unwrap());
+    let counts = counts(|| {
+        let pair = Pair::new();
+        (0..4).for_each(|_| pair.b.post_recv(&pair.b.receives(0..16)).unwrap());
+        pair
     });
     let at_rtr = 2;
     assert_eq!(counts.map(|counts| counts.rq_doorbells - at_rtr), [4, 64, 64]);
@@ -26,19 +28,20 @@ fn a_list_of_receives_rings_once() {
 
 #[test]
 fn a_list_of_sends_rings_once_and_uses_no_dpm() {
-    let counts = counts(&[], || {
+    let counts = counts(|| {
         let pair = Pair::new();
         pair.a.qp.post_send(&vec![pair.write(0).inline(); 16]).unwrap();
+        pair
     });
     assert_eq!(counts.map(|counts| (counts.edpm, counts.sq_doorbells)), [(0, 1), (1, 1), (1, 1)]);
 }
 
 #[test]
 fn an_unarmed_cq_rings_eight_times_less_and_still_holds_its_depth() {
-    let [default, _, stock] = counts(&[], || {
+    let [default, _, stock] = counts(|| {
         let hosts = Host::both();
         // Each is at an edge of a ring's last page, with and without the slack.
-        for cq_depth in [1, 95, 96, 127, 128] {
+        [1, 95, 96, 127, 128].map(|cq_depth| {
             let pair = Pair::between(&hosts, Setup { cq_depth, depth: 128, ..Setup::default() });
             let mut ring = CqRing::of(&pair.a.send_cq);
             let mut post = |id| {
@@ -51,7 +54,8 @@ fn an_unarmed_cq_rings_eight_times_less_and_still_holds_its_depth() {
                 assert_eq!(ids(&poll(&pair.a.send_cq, 1)), [id]);
                 post(id + u64::from(cq_depth));
             }
-        }
+            pair
+        })
     });
     assert_eq!(stock.cq_doorbells, 5 * 150);
     assert!(default.cq_doorbells * 8 <= stock.cq_doorbells, "{default:?}");

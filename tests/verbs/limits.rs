@@ -111,9 +111,11 @@ fn a_cq_is_resized_only_within_its_ring() {
         let pair = Pair::with(Setup { depth: 256, cq_depth: 10, ..Setup::default() });
         let (cq, depth) = (&pair.a.send_cq, pair.a.send_cq.depth());
         assert!(depth > 10);
-        assert_eq!(code(cq.resize(depth + 1)), EOPNOTSUPP);
+        assert_eq!(code(cq.resize(depth + 33)), EOPNOTSUPP);
         assert_eq!(code(cq.resize(0)), EINVAL);
         pair.a.qp.post_send(&pair.writes(0..5)).unwrap();
+        // It may grow into the slack.
+        let depth = depth + 32;
         for asked in [5, depth] {
             cq.resize(asked).unwrap();
             assert!(cq.depth() >= asked);

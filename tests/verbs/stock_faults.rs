@@ -109,10 +109,10 @@ fn the_inline_flag_on_a_read_or_an_atomic() {
 
 #[test]
 fn an_unknown_opcode_after_some_traffic() {
-    row(INERT, ([EINVAL; 3], 64), Stock::Gives(([-EINVAL; 3], 0)), || {
-        let Pair { a, .. } = Pair::new();
-        a.qp.post_send(&a.sends(0..10)).unwrap();
-        CqRing::of(&a.send_cq).push(Cqe::sends(&a.qp, 10));
+    row(LIVE, ([EINVAL; 3], 1), Stock::Gives(([-EINVAL; 3], 0)), || {
+        let pair = Pair::new();
+        let a = &pair.a;
+        a.qp.post_send(&pair.writes(0..10)).unwrap();
         take(&a.send_cq, 10);
         let codes = [IBV_WR_BIND_MW, IBV_WR_TSO, 99].map(|opcode| {
             let requests = [a.send(10)];
@@ -121,8 +121,10 @@ fn an_unknown_opcode_after_some_traffic() {
             unsafe { (*list.raw()).opcode = opcode };
             answer(a.qp.post_send_list(&mut list)).0
         });
-        // How many more requests the empty queue takes.
-        (codes, answer(a.qp.post_send(&a.sends(0..2000))).1.unwrap())
+        // Only a queue that knows it is empty uses EDPM.
+        a.qp.post_send(&[pair.write(11).inline()]).unwrap();
+        assert_eq!(ids(&take(&a.send_cq, 1)), [11]);
+        (codes, counters().edpm)
     });
 }
 

@@ -116,7 +116,8 @@ pub unsafe extern "C" fn modify_srq(
     mask: c_int,
 ) -> c_int {
     status("ibv_modify_srq", || {
-        only_known(mask as u32, IBV_SRQ_LIMIT, "only an SRQ's limit can change")?;
+        only_known(mask as u32, IBV_SRQ_LIMIT | IBV_SRQ_MAX_WR, "unknown attr_mask bits")?;
+        Error::invalid("an SRQ cannot be resized").unless(mask as u32 & IBV_SRQ_MAX_WR == 0)?;
         let mut command = Command::<ib_uverbs_modify_srq>::default();
         // SAFETY: the verb's contract.
         unsafe { command!(ibv_cmd_modify_srq(srq, attributes, mask; command)) }
