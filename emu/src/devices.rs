@@ -6,13 +6,14 @@ use std::os::fd::RawFd;
 use nix::Result;
 use nix::errno::Errno;
 
-use crate::kernel;
 use crate::process::signals;
+use crate::{cm, kernel};
 
 pub enum Device {
     Verbs {
         nic: usize,
     },
+    ConnectionManager,
     /// Hides any real device.
     Missing,
 }
@@ -24,6 +25,7 @@ impl Device {
         let nics = crate::config()?.addresses.len();
         Some(match name.strip_prefix("uverbs").and_then(|number| number.parse().ok()) {
             Some(nic) if nic < nics => Self::Verbs { nic },
+            None if name == "rdma_cm" => Self::ConnectionManager,
             _ => Self::Missing,
         })
     }
@@ -32,6 +34,7 @@ impl Device {
         signals::take_over_faults();
         match self {
             Self::Verbs { nic } => kernel::open(nic),
+            Self::ConnectionManager => cm::open(),
             Self::Missing => Err(Errno::ENOENT),
         }
     }

@@ -6,6 +6,7 @@
 
 mod bus;
 mod calls;
+mod cm;
 mod devices;
 mod faults;
 mod kernel;

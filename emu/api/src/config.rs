@@ -22,6 +22,7 @@ pub const OUR_PROVIDER_LINK: &str = "libqedr_rs.so";
 /// RoCE v2's UDP port.
 pub const ROCE_PORT: u16 = 4791;
 pub const MAX_NICS: u8 = 16;
+pub const FIRMWARE: [u8; 4] = [8, 59, 1, 0];
 /// The PCI ids of a QL41000.
 pub const PCI_VENDOR: u32 = 0x1077;
 pub const PCI_DEVICE: u32 = 0x8070;

@@ -34,6 +34,7 @@ fn write_device(device: &Path, address: Ipv4Addr, config: &Config) -> io::Result
     let iwarp = config.device.iwarp;
     put(device, "node_type", if iwarp { "4: RNIC" } else { "1: CA" })?;
     put(device, "node_guid", &hex_groups(&config::node_guid(address)))?;
+    put(device, "fw_ver", &config::FIRMWARE.map(|part| part.to_string()).join("."))?;
     put(device, "device/vendor", &format!("{PCI_VENDOR:#06x}"))?;
     put(device, "device/device", &format!("{PCI_DEVICE:#06x}"))?;
     let alias = format!("pci:v{PCI_VENDOR:08X}d{PCI_DEVICE:08X}sv00001077sd00000001bc02sc00i00");

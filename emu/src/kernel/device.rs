@@ -24,7 +24,6 @@ pub const MAX_PDS: usize = 65536;
 pub const MAX_FETCHES: u8 = 32;
 const MAX_SRQS: u32 = 8192;
 const MAX_IWARP_QUEUES: usize = 7936;
-const FIRMWARE: [u8; 4] = [8, 59, 1, 0];
 /// Linux always gives the loopback interface this index.
 const LOOPBACK_INTERFACE: u32 = 1;
 
@@ -63,7 +62,7 @@ impl Caller<'_> {
             | IB_UVERBS_DEVICE_MEM_MGT_EXTENSIONS
             | if is_roce { IB_UVERBS_DEVICE_XRC } else { 0 };
         ib_uverbs_query_device_resp {
-            fw_ver: u32::from_be_bytes(FIRMWARE).into(),
+            fw_ver: u32::from_be_bytes(config::FIRMWARE).into(),
             node_guid: guid,
             sys_image_guid: guid,
             max_mr_size: 1 << 40,

@@ -4,11 +4,13 @@ use std::cell::RefCell;
 use std::sync::MutexGuard;
 
 use super::{Uninterrupted, signals, trap};
+use crate::cm::service::{MANAGER, Manager};
 use crate::machine::{self, Machine};
 use crate::{lock, node};
 
 /// Every lock, so that the child inherits none that another thread held.
 struct Held {
+    connections: MutexGuard<'static, Option<Manager>>,
     machine: MutexGuard<'static, Option<Machine>>,
     nodes: MutexGuard<'static, node::Table>,
     pages: MutexGuard<'static, Vec<trap::Page>>,
@@ -28,6 +30,7 @@ pub fn watch() {
 extern "C" fn before() {
     let held = Held {
         _whole: Uninterrupted::new(),
+        connections: lock(&MANAGER),
         machine: lock(&machine::MACHINE),
         nodes: lock(&node::TABLE),
         pages: lock(&trap::PAGES),
@@ -46,5 +49,6 @@ extern "C" fn in_child() {
         node::disown(&mut held.nodes);
         held.pages.clear();
         *held.machine = None;
+        *held.connections = None;
     }
 }

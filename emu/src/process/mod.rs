@@ -5,6 +5,7 @@
 
 mod files;
 mod fork;
+mod interface;
 pub mod memory;
 mod next;
 pub mod plain;

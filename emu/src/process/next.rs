@@ -43,6 +43,7 @@ next! {
     fn write(descriptor: c_int, buffer: *const u8, length: usize) -> isize;
     fn ioctl(descriptor: c_int, request: c_ulong, argument: u64) -> c_int;
     fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
+    fn getifaddrs(list: *mut *mut libc::ifaddrs) -> c_int;
     fn sigaction(number: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
     fn signal(number: c_int, handler: sighandler_t) -> sighandler_t;
     fn pthread_sigmask(how: c_int, new: *const sigset_t, old: *mut sigset_t) -> c_int;

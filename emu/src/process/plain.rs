@@ -12,7 +12,7 @@ macro_rules! plain {
     };
 }
 
-mod verbs {
+mod abi {
     use rdma_core_sys::kernel::*;
 
     use super::Plain;
@@ -27,6 +27,11 @@ mod verbs {
         ib_uverbs_destroy_qp, ib_uverbs_create_srq, ib_uverbs_create_xsrq, ib_uverbs_modify_srq,
         ib_uverbs_query_srq, ib_uverbs_destroy_srq, ib_uverbs_open_xrcd, ib_uverbs_close_xrcd,
         qedr_alloc_ucontext_req, qedr_create_cq_ureq, qedr_create_qp_ureq, qedr_create_srq_ureq,
+        sockaddr_in6, rdma_ucm_cmd_hdr, rdma_ucm_create_id, rdma_ucm_destroy_id, rdma_ucm_bind_ip,
+        rdma_ucm_resolve_ip, rdma_ucm_resolve_route, rdma_ucm_query, rdma_ucm_connect,
+        rdma_ucm_listen, rdma_ucm_accept, rdma_ucm_reject, rdma_ucm_disconnect,
+        rdma_ucm_init_qp_attr, rdma_ucm_get_event, rdma_ucm_set_option, rdma_ucm_notify,
+        rdma_ucm_migrate_id,
     }
 }
 
@@ -37,4 +42,9 @@ pub fn parse<T: Plain>(bytes: &[u8]) -> T {
     // SAFETY: `length` fits both, and any bytes are a valid `Plain` value.
     unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), (&raw mut value).cast(), length) };
     value
+}
+
+pub fn ipv6_octets(address: &rdma_core_sys::kernel::sockaddr_in6) -> [u8; 16] {
+    // SAFETY: every member of the union is these 16 bytes.
+    unsafe { std::mem::transmute(address.sin6_addr) }
 }

@@ -1,0 +1,63 @@
+//! The RDMA connection manager, `/dev/infiniband/rdma_cm`.
+//!
+//! Programs see what Linux shows them on a RoCE port. Between processes the handshake travels on
+//! local sockets rather than as management datagrams: see [`link`].
+
+mod address;
+mod command;
+mod connection;
+mod event;
+mod id;
+mod link;
+mod manager;
+mod qp_attr;
+pub mod service;
+
+use std::net::Ipv4Addr;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use nix::Result;
+use nix::errno::Errno;
+
+use crate::node::{self, Node};
+use crate::ready::Ready;
+use event::{ChannelKey, EventQueue};
+
+/// The addresses of this host's NICs. There is at least one.
+type Host = &'static [Ipv4Addr];
+
+/// One open `/dev/infiniband/rdma_cm`. Closing it destroys its ids.
+struct Channel {
+    key: ChannelKey,
+    host: Host,
+    ready: Arc<Ready>,
+}
+
+/// The descriptor is readable while an event waits.
+pub fn open() -> Result<RawFd> {
+    // iWARP connects over TCP and in another way, and the emulator does not speak it.
+    let config = crate::config().filter(|config| !config.device.iwarp).ok_or(Errno::ENODEV)?;
+    let ready = Arc::new(Ready::new()?);
+    let (descriptor, queue) = (ready.descriptor()?, EventQueue::new(Arc::clone(&ready)));
+    let key = service::with_manager(|manager| Ok(manager.add_channel(queue)))?;
+    Ok(node::register(descriptor, Arc::new(Channel { key, host: &config.addresses, ready })))
+}
+
+impl Node for Channel {
+    /// Runs one command. Fetching an event blocks until there is one.
+    fn write(&self, bytes: &[u8]) -> Result<usize> {
+        loop {
+            match service::with_manager(|manager| command::run(manager, self, bytes)) {
+                Err(Errno::EAGAIN) => self.ready.wait()?,
+                outcome => return outcome.map(|()| bytes.len()),
+            }
+        }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        service::if_running(|manager| manager.remove_channel(self.key));
+    }
+}
