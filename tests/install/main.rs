@@ -1,0 +1,8 @@
+//! The `qedr-rs` command and its packages, used as an ordinary user would use them.
+
+mod doctor;
+mod enable;
+mod packages;
+mod run;
+mod selftest;
+mod user;

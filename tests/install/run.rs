@@ -1,0 +1,135 @@
+use std::fs;
+use std::net::UdpSocket;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+
+use qedr_emu_api::config::ROCE_PORT;
+use qedr_tests::unique_address;
+
+use crate::user::{AWKWARD, User, wait_until};
+
+#[test]
+fn mistakes_get_one_line() {
+    let user = User::new();
+    user.shell("touch plain-file").succeeded();
+    for (arguments, code, text) in [
+        ("run --emulat true", 2, "a similar argument exists: '--emulate'"),
+        ("run --emulate", 2, "<COMMAND>"),
+        ("run --stats file true", 2, "--emulate"),
+        ("run --lose-packets 0.1 true", 2, "--emulate"),
+        ("run --emulate --lose-packets 10% true", 2, "from 0 to 1"),
+        ("run --emulate --addr 192.0.2.1 true", 2, "loopback"),
+        ("run --emulate --nics 0 true", 2, "--nics"),
+        ("run --emulate --nics 1 --addr 127.0.0.2,127.0.0.3 true", 125, "2 addresses"),
+        ("run --emulate --stats nowhere/file true", 125, "cannot write nowhere/file"),
+        ("run --emulate no-such-program", 127, "no-such-program: command not found"),
+        ("run --emulate ./plain-file", 126, "cannot run ./plain-file"),
+        ("selftset", 2, "selftest"),
+    ] {
+        user.qedr_rs(arguments).refused(code, text);
+    }
+    user.assert_no_temporary_file();
+}
+
+#[test]
+fn without_a_nic_it_suggests_the_emulator() {
+    let mut user = User::new();
+    user.environment.push(("SYSFS_PATH", user.path("empty")));
+    user.qedr_rs("run true").refused(125, "add --emulate");
+    user.qedr_rs("selftest").refused(1, "add --emulate");
+}
+
+#[test]
+fn a_libibverbs_that_does_not_load_is_named() {
+    let mut user = User::new();
+    user.shell("mkdir lib; touch lib/libibverbs.so.1").succeeded();
+    user.environment.push(("LD_LIBRARY_PATH", user.path("lib")));
+    user.qedr_rs("run --emulate true").refused(125, "cannot load libibverbs.so.1");
+    user.qedr_rs("selftest --emulate").refused(1, "cannot load libibverbs.so.1");
+    user.qedr_rs("doctor --json").exited(1).printed("no_libibverbs");
+}
+
+#[test]
+fn a_missing_library_is_named() {
+    let user = User::new();
+    fs::remove_file(user.bin.join("libqedr_emu.so")).unwrap();
+    user.qedr_rs("run --emulate true").refused(125, "libqedr_emu.so is in neither");
+}
+
+#[test]
+fn a_busy_address_is_refused() {
+    let (user, address) = (User::new(), unique_address());
+    let run = format!("run --emulate --addr {address}");
+    let in_use = format!("{address} is in use");
+    user.qedr_rs(&format!("{run} \"$QEDR_RS\" {run} true")).refused(125, &in_use);
+    user.qedr_rs(&format!("{run} true")).succeeded();
+    let _other_program = UdpSocket::bind((address, ROCE_PORT)).unwrap();
+    user.qedr_rs(&format!("{run} true")).refused(125, &in_use);
+}
+
+#[test]
+fn it_ends_as_the_command_does() {
+    let user = User::new();
+    user.qedr_rs("run --emulate -- sh -c 'echo \"$0\"; exit 7' '-a  b'").exited(7).printed("-a  b");
+    let mut run = user.command(user.bin.join("qedr-rs"));
+    let status = run.args(["run", "--emulate", "sh", "-c", "kill -USR2 $$"]).status().unwrap();
+    assert_eq!(status.signal(), Some(libc::SIGUSR2));
+    user.assert_no_temporary_file();
+}
+
+#[test]
+fn stats_are_summed_over_processes_whatever_tmpdir_is_called() {
+    let mut user = User::new();
+    user.shell(&format!("mkdir 'tmp/{AWKWARD}'")).succeeded();
+    user.environment.push(("TMPDIR", user.path("tmp").join(AWKWARD)));
+    let stats = user.ping_pong("");
+    assert_eq!(stats.counters.send_wqes, 200);
+    assert_eq!(Path::new(&stats.provider.unwrap()), user.bin.join("libqedr_rs.so"));
+}
+
+#[test]
+fn the_other_provider_never_serves_silently() {
+    let user = User::new();
+    let ran = user.qedr_rs("run --emulate env -u RDMAV_DRIVERS ibv_devinfo");
+    assert!(ran.code != Some(0) && ran.stderr.contains("libqedr-rdmav"), "{ran:#?}");
+}
+
+/// An outer run plays the machine that has a NIC.
+#[test]
+fn on_a_nic_it_checks_the_provider_before_it_starts() {
+    let user = User::new();
+    let on_a_nic = |outer, inner| {
+        let inner = format!("env -u RDMAV_DRIVERS \"$QEDR_RS\" run {inner}");
+        user.qedr_rs(&format!("run --emulate {outer} {inner}"))
+    };
+    on_a_nic("", "ibv_devinfo").succeeded().printed("qedr0");
+    on_a_nic("--stock", "--stock ibv_devinfo").succeeded().printed("qedr0");
+
+    fs::write(user.bin.join("libqedr_rs.so"), "not a library").unwrap();
+    let ran = on_a_nic("--stock", "touch started").exited(125);
+    assert!(ran.stderr.contains("serves qedr0, not qedr-rs"), "{ran:#?}");
+    assert!(!user.path("started").exists());
+}
+
+#[test]
+fn an_interrupt_leaves_no_process_or_file() {
+    // Ctrl-C goes to the process group, and `kill` to one process.
+    for (signal, target) in [(libc::SIGINT, "-"), (libc::SIGINT, ""), (libc::SIGTERM, "")] {
+        let user = User::new();
+        // A shell's background jobs ignore SIGINT, and this one has left the group as well.
+        let script = "setsid sleep 100 & echo $$ $! > new; mv new pids; exec sleep 100";
+        let mut run = user.command("env");
+        run.arg("--default-signal").arg(user.bin.join("qedr-rs"));
+        run.args(["run", "--emulate", "sh", "-c", script]).process_group(0);
+        let mut run = run.spawn().unwrap();
+        wait_until("the command starts", || user.path("pids").exists());
+        assert_eq!(fs::read_dir(user.path("tmp")).unwrap().count(), 1);
+
+        user.shell(&format!("kill -{signal} {target}{}", run.id())).succeeded();
+        assert_eq!(run.wait().unwrap().signal(), Some(signal));
+        for pid in fs::read_to_string(user.path("pids")).unwrap().split_whitespace() {
+            assert!(!Path::new("/proc").join(pid).exists(), "process {pid} is left");
+        }
+        user.assert_no_temporary_file();
+    }
+}

@@ -1,0 +1,30 @@
+//! Building the C files in `c/`.
+
+use std::path::Path;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+/// Runs a tool that is not under test, and gives its output.
+#[track_caller]
+pub fn output_of(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).expect("the output is text")
+}
+
+/// A program or library, which is deleted when this is dropped.
+pub struct Built {
+    pub path: String,
+    _directory: TempDir,
+}
+
+pub fn compile(source: &str, options: &[&str]) -> Built {
+    let directory = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).expect("a temporary directory");
+    let path = directory.path().join(source).with_extension("");
+    let mut compiler = Command::new("cc");
+    compiler.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("programs/c"));
+    compiler.args(["-Wall", "-Wextra", "-Werror", source, "-o"]).arg(&path).args(options);
+    output_of(&mut compiler);
+    Built { path: path.to_str().expect("the path is text").into(), _directory: directory }
+}
