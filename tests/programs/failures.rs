@@ -1,23 +1,16 @@
-//! Connections that go wrong end in an event or an error.
+//! Connections that go wrong end in an event or an error. `c/cm.c` has the refused one.
 
 use qedr_tests::{Emulated, Outcome, Running, unique_address};
 
 use crate::pair::{Server, assert_says, on_both_providers, wait_until};
 
-on_both_providers!(refused, no_listener, no_nic, server_killed, client_killed, writing_to_the_dead);
+on_both_providers!(no_listener, no_nic, server_killed, client_killed, writing_to_the_dead);
 
 #[track_caller]
 fn assert_fails_with(run: Running, text: &str) {
     let outcome: Outcome = run.wait().ended_cleanly();
     assert!(!outcome.status.success(), "{outcome}");
     assert_says(&outcome, text);
-}
-
-/// This server has room for one of the two connections.
-fn refused(emulated: &Emulated) {
-    let server = Server::start(emulated, "ucmatose -c 1");
-    let client = server.start_client(emulated, "ucmatose -c 2 -s SERVER");
-    assert_fails_with(client, "RDMA_CM_EVENT_REJECTED, error: 28");
 }
 
 fn no_listener(emulated: &Emulated) {
@@ -27,8 +20,9 @@ fn no_listener(emulated: &Emulated) {
 }
 
 fn no_nic(emulated: &Emulated) {
-    let client = emulated.spawn(["rping", "-c", "-a", &unique_address().to_string()]);
-    assert_fails_with(client, "RDMA_CM_EVENT_ADDR_ERROR");
+    let client = emulated.run(["rping", "-c", "-a", &unique_address().to_string()]);
+    assert_eq!(client.status.code(), Some(255), "{client}");
+    assert_says(&client, "RDMA_CM_EVENT_ADDR_ERROR");
 }
 
 fn kill_in_mid_transfer(victim: &mut Running) {

@@ -39,7 +39,7 @@ fn rsockets(emulated: &Emulated) {
     for line in [
         "rstream -T verify -S 50 -C 1 -I 100",
         "rstream -T verify -T blocking -S 100000 -C 4 -I 3",
-        "rstream -T verify -T async -S 3000 -C 20 -I 3",
+        "rstream -T verify -T nonblock -S 3000 -C 20 -I 3",
         "riostream -T verify -S 3000 -C 20 -I 3",
     ] {
         for end in Pair::run(emulated, line, "-s SERVER").ends() {

@@ -20,8 +20,9 @@ pub fn rc_pingpong(emulated: &Emulated, size: u64, options: &str) -> Pair {
         assert!(!end.stdout.contains("invalid data"), "{end}");
         let sent = &end.stats.counters;
         let fastest = match size {
-            ..=256 => sent.edpm,
-            257..=8192 => sent.ldpm,
+            // With -N it calls ibv_wr_set_sge, which is never inline.
+            ..=256 if !options.contains("-N") => sent.edpm,
+            ..=8192 => sent.ldpm,
             _ => sent.sq_doorbells,
         };
         assert_eq!(sent.send_wqes, count, "{end}");

@@ -24,6 +24,8 @@ pub struct Cq {
     consumed: u64,
     /// What `produced` was after the last solicited entry or error.
     produced_when_solicited: u64,
+    /// What `produced` was at the last event.
+    announced: u64,
     armed: Armed,
     overrun: bool,
 }
@@ -39,6 +41,7 @@ impl Cq {
             produced: 0,
             consumed: 0,
             produced_when_solicited: 0,
+            announced: 0,
             armed: Armed::No,
             overrun: false,
         }
@@ -105,7 +108,7 @@ impl Cq {
         self.consumed as u32
     }
 
-    /// Flags only ever arm. An entry that is already past the consumer raises the event at once.
+    /// Flags only ever arm. An entry that is neither consumed nor announced raises the event at once.
     pub fn arm(&mut self, host: &mut dyn Host, flags: RdmaCqAggFlags) {
         self.armed = self.armed.max(match (flags.arm(), flags.arm_se()) {
             (true, _) => Armed::ForAny,
@@ -121,7 +124,8 @@ impl Cq {
             Armed::ForSolicited => self.produced_when_solicited,
             Armed::ForAny => self.produced,
         };
-        if newest_of_interest > self.consumed {
+        if newest_of_interest > self.consumed.max(self.announced) {
+            self.announced = self.produced;
             self.armed = Armed::No;
             host.raise(Source::Cq(self.icid), Event::Completion);
         }

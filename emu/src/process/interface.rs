@@ -1,10 +1,8 @@
-//! The NIC as a network interface, for libraries that find devices with `getifaddrs`.
+//! The NICs as network interfaces, for libraries that find devices with `getifaddrs`.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CString, c_int};
 use std::net::Ipv4Addr;
 use std::sync::OnceLock;
-
-const NAME: &CStr = c"qedr0";
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn getifaddrs(list: *mut *mut libc::ifaddrs) -> c_int {
@@ -12,7 +10,7 @@ unsafe extern "C" fn getifaddrs(list: *mut *mut libc::ifaddrs) -> c_int {
     unsafe {
         let result = super::next::getifaddrs(list);
         if let (0, Some(config)) = (result, crate::config()) {
-            append_interface(*list, config.addresses[0]);
+            append_interfaces(*list, &config.addresses);
         }
         result
     }
@@ -28,25 +26,30 @@ fn leak_address(address: Ipv4Addr) -> *mut libc::sockaddr {
     Box::into_raw(Box::new(address)).cast()
 }
 
-/// Ends a list from `getifaddrs` with the NIC, which is not marked as loopback.
-///
-/// glibc frees a list as one block, so all lists can share one last entry.
-///
-/// # Safety
-/// `list` must be the head of a list that `getifaddrs` has just made.
-unsafe fn append_interface(list: *mut libc::ifaddrs, address: Ipv4Addr) {
-    static ENTRY: OnceLock<usize> = OnceLock::new();
-    let entry = ENTRY.get_or_init(|| {
+/// Makes a list of the NICs, which are not marked as loopback.
+fn leak_interfaces(addresses: &[Ipv4Addr]) -> *mut libc::ifaddrs {
+    addresses.iter().enumerate().rfold(std::ptr::null_mut(), |ifa_next, (index, &address)| {
         Box::into_raw(Box::new(libc::ifaddrs {
-            ifa_next: std::ptr::null_mut(),
-            ifa_name: NAME.as_ptr().cast_mut(),
+            ifa_next,
+            ifa_name: CString::new(format!("qedr{index}")).unwrap_or_default().into_raw(),
             ifa_flags: (libc::IFF_UP | libc::IFF_RUNNING) as _,
             ifa_addr: leak_address(address),
             ifa_netmask: leak_address(Ipv4Addr::new(255, 0, 0, 0)),
             ifa_ifu: std::ptr::null_mut(),
             ifa_data: std::ptr::null_mut(),
-        })) as usize
-    });
+        }))
+    })
+}
+
+/// Ends a list from `getifaddrs` with the NICs.
+///
+/// glibc frees a list as one block, so all lists can share their last entries.
+///
+/// # Safety
+/// `list` must be the head of a list that `getifaddrs` has just made.
+unsafe fn append_interfaces(list: *mut libc::ifaddrs, addresses: &[Ipv4Addr]) {
+    static ENTRY: OnceLock<usize> = OnceLock::new();
+    let entry = ENTRY.get_or_init(|| leak_interfaces(addresses) as usize);
     let mut next = list;
     // SAFETY: the caller's list is valid, and nobody else has it yet.
     while let Some(interface) = unsafe { next.as_mut() } {

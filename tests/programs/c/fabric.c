@@ -147,16 +147,19 @@ static const char *read_remote(size_t size, uint64_t address, uint64_t key)
 	return memory.inbox;
 }
 
+/* libfabric's verbs provider takes the pointer to an atomic's operand as the operand itself. */
+#define OPERAND(value) ((void *)(uintptr_t)(value))
+
 static void start_fetch_add(uint64_t addend, uint64_t address, uint64_t key)
 {
-	OK(fi_fetch_atomic(endpoint, &addend, 1, NULL, &memory.counter, local, 0, address, key,
-			   FI_UINT64, FI_SUM, NULL));
+	OK(fi_fetch_atomic(endpoint, OPERAND(addend), 1, NULL, &memory.counter, local, 0, address,
+			   key, FI_UINT64, FI_SUM, NULL));
 }
 
 static uint64_t compare_swap(uint64_t compare, uint64_t swap)
 {
-	OK(fi_compare_atomic(endpoint, &swap, 1, NULL, &compare, NULL, &memory.counter, local, 0,
-			     REMOTE(counter), FI_UINT64, FI_CSWAP, NULL));
+	OK(fi_compare_atomic(endpoint, OPERAND(swap), 1, NULL, OPERAND(compare), NULL,
+			     &memory.counter, local, 0, REMOTE(counter), FI_UINT64, FI_CSWAP, NULL));
 	expect_completion(FI_ATOMIC);
 	return memory.counter;
 }
