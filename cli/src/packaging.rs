@@ -23,7 +23,8 @@ fn completion_script(shell: Shell) -> Result<String> {
     let mut command = Command::new("qedr-rs").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut command, "qedr-rs", &mut script);
-    Ok(String::from_utf8(script)?)
+    // The bash generator takes the hyphen in our name for a subcommand in half of its labels.
+    Ok(String::from_utf8(script)?.replace("qedr__subcmd__rs", "qedr__rs"))
 }
 
 pub fn print_completions(shell: Shell) -> Result<Ending> {

@@ -14,7 +14,7 @@ use crate::compile::output_of;
 /// Where `python3-pyverbs` puts the suite, and the interpreter that it was built for.
 const SUITE: &str = "/usr/share/doc/rdma-core/tests";
 const PYTHON: &str = "/usr/bin/python3";
-const VENDORS: [&str; 4] = ["mlx5", "efa", "irdma", "mana"];
+const VENDORS: [&str; 3] = ["test_mlx5", "test_efa", "test_cuda"];
 
 #[derive(Clone, Debug, PartialEq)]
 enum Verdict {
@@ -82,4 +82,17 @@ fn ours_passes_all_that_stock_passes_and_more() {
         .filter(|name| stock[*name] == Verdict::Passed && ours[*name] != Verdict::Passed)
         .collect();
     assert!(lost.is_empty(), "{lost:#?}\nsee {}", report.display());
+
+    // The NIC has neither memory windows nor atomic writes.
+    let is_extended = |name: &&String| {
+        (name.contains(".test_qp_ex_") || name.ends_with("_traffic_cq_ex"))
+            && name.contains("rc_")
+            && !["bind_mw", "atomic_write"].iter().any(|feature| name.ends_with(feature))
+    };
+    let extended: Vec<_> = tests.iter().filter(is_extended).collect();
+    assert!(extended.len() >= 13, "{extended:#?}");
+    for name in extended {
+        assert_eq!(ours[name], Verdict::Passed, "{name}");
+    }
+    assert!(!ours.values().any(|verdict| matches!(verdict, Verdict::Failed | Verdict::Crashed)));
 }

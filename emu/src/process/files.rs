@@ -65,17 +65,27 @@ unsafe extern "C-unwind" fn close(file: c_int) -> c_int {
     unsafe { next::close(file) }
 }
 
+/// The path that the kernel is asked about in place of `path`.
+unsafe fn real_path(path: *const c_char) -> *const c_char {
+    // SAFETY: the argument is the caller's.
+    match unsafe { device_at(path) } {
+        None => path,
+        Some(Device::Missing) => c"".as_ptr(),
+        Some(_) => STAND_IN.as_ptr(),
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn access(path: *const c_char, mode: c_int) -> c_int {
+    // SAFETY: the arguments are the caller's.
+    unsafe { next::access(real_path(path), mode) }
+}
+
 /// Makes the system call itself: each glibc has either `stat` or `__xstat` to look up, not both.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn stat(path: *const c_char, out: u64) -> c_int {
-    // SAFETY: the argument is the caller's.
-    let path = match unsafe { device_at(path) } {
-        None => path,
-        Some(Device::Missing) => return to_c(Err(Errno::ENOENT)),
-        Some(_) => STAND_IN.as_ptr(),
-    };
-    // SAFETY: the caller gave room for the result.
-    unsafe { libc::syscall(libc::SYS_newfstatat, libc::AT_FDCWD, path, out, 0) as c_int }
+    // SAFETY: the caller gave the path, and room for the result.
+    unsafe { libc::syscall(libc::SYS_newfstatat, libc::AT_FDCWD, real_path(path), out, 0) as c_int }
 }
 
 #[unsafe(no_mangle)]

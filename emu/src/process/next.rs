@@ -38,6 +38,7 @@ macro_rules! next {
 
 next! {
     fn open(path: *const c_char, flags: c_int, mode: c_uint) -> c_int;
+    fn access(path: *const c_char, mode: c_int) -> c_int;
     fn close(descriptor: c_int) -> c_int;
     fn read(descriptor: c_int, buffer: *mut u8, length: usize) -> isize;
     fn write(descriptor: c_int, buffer: *const u8, length: usize) -> isize;
