@@ -3,6 +3,7 @@
 //! Queue state is kept in relaxed atomics, which compile to plain loads and stores. So the lock
 //! guards no memory in Rust's sense, and leaving it out cannot be undefined behaviour.
 
+use std::sync::OnceLock;
 #[cfg(not(loom))]
 pub use std::{hint::spin_loop, sync::Mutex, sync::MutexGuard, sync::atomic};
 
@@ -26,8 +27,25 @@ impl Sharing {
 }
 
 /// Spins, because the data path makes no system call.
-#[derive(Default)]
-pub struct SpinLock(AtomicBool);
+pub struct SpinLock {
+    is_held: AtomicBool,
+    process_has_one_thread: &'static Flag,
+}
+
+/// A byte that the C library keeps.
+pub type Flag = std::sync::atomic::AtomicU8;
+
+/// glibc's `__libc_single_threaded`, if it has one. It is cleared before a second thread starts, so
+/// while it is set a lock needs no atomic instruction, which costs as much as the rest of a post.
+pub static PROCESS_HAS_ONE_THREAD: OnceLock<&Flag> = OnceLock::new();
+
+impl Default for SpinLock {
+    fn default() -> Self {
+        static UNKNOWN: Flag = Flag::new(0);
+        let process_has_one_thread = PROCESS_HAS_ONE_THREAD.get().copied().unwrap_or(&UNKNOWN);
+        Self { is_held: AtomicBool::new(false), process_has_one_thread }
+    }
+}
 
 #[must_use]
 pub struct Held<'a>(&'a SpinLock);
@@ -37,7 +55,8 @@ impl SpinLock {
     pub fn lock(&self, sharing: Sharing) -> Held<'_> {
         if sharing == Sharing::Threads {
             while !self.take() {
-                while self.0.load(Relaxed) {
+                crate::queue::unlikely();
+                while self.is_held.load(Relaxed) {
                     spin_loop();
                 }
             }
@@ -52,13 +71,17 @@ impl SpinLock {
 
     #[inline(always)]
     fn take(&self) -> bool {
-        self.0.compare_exchange(false, true, Acquire, Relaxed).is_ok()
+        if self.process_has_one_thread.load(Relaxed) != 0 && !self.is_held.load(Relaxed) {
+            self.is_held.store(true, Relaxed);
+            return true;
+        }
+        self.is_held.compare_exchange(false, true, Acquire, Relaxed).is_ok()
     }
 
     /// Releases a lock whose [`Held`] was forgotten.
     #[inline(always)]
     pub(crate) fn unlock(&self) {
-        self.0.store(false, Release);
+        self.is_held.store(false, Release);
     }
 }
 

@@ -15,10 +15,11 @@ mod worker;
 #[allow(unsafe_code)]
 mod workload;
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use cases::{Case, Work};
+use cases::{Case, Variant, Work};
 use clap::Parser;
 use meter::median;
 use worker::{Question, Role, Worker};
@@ -30,7 +31,7 @@ struct Options {
     /// Only the cases with this in their name
     filter: Option<String>,
     /// Samples of each case from each provider
-    #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, default_value_t = 101, value_parser = clap::value_parser!(u16).range(1..))]
     samples: u16,
     /// Also draw the headline cases in this SVG file
     #[arg(long, value_name = "FILE")]
@@ -48,6 +49,8 @@ struct Pair {
 struct Row {
     case: Case,
     time: Pair,
+    /// Our time in a process that has one thread.
+    alone: Option<f64>,
     stores: Option<Pair>,
 }
 
@@ -55,24 +58,43 @@ impl Row {
     fn speedup(&self) -> f64 {
         self.time.stock / self.time.ours
     }
+
+    fn speedup_alone(&self) -> f64 {
+        self.time.stock / self.alone.unwrap_or(self.time.ours)
+    }
 }
 
-/// The stock provider's worker, then ours.
-struct Workers([Worker; 2]);
-
-impl Workers {
-    fn start(qedr_rs: &Path, live: bool) -> Result<Self> {
-        let start = |stock| Worker::start(qedr_rs, Role { stock, live });
-        Ok(Self([start(true)?, start(false)?]))
+impl fmt::Display for Row {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Pair { stock, ours } = self.time;
+        let alone =
+            self.alone.map_or("|".into(), |ns| format!("{ns:.1} | {:.1}×", self.speedup_alone()));
+        let stores = self.stores.map_or("|".into(), |s| format!("{:.2} | {:.2}", s.stock, s.ours));
+        let (name, ratio) = (self.case.name, self.speedup());
+        write!(out, "| {name} | {stock:.1} | {ours:.1} | {ratio:.1}× | {alone} | {stores} |")
     }
+}
 
-    /// They take turns, so that a change in the machine's speed reaches both.
-    fn ask(&mut self, question: Question, samples: u16) -> Result<Pair> {
-        let [stock, ours] = &mut self.0;
-        let turn = |_| Ok((stock.ask(question)?, ours.ask(question)?));
-        let (stock, ours) = (0..samples).map(turn).collect::<Result<_>>()?;
-        Ok(Pair { stock: median(stock), ours: median(ours) })
+const STOCK: Role = Role { stock: true, live: false, alone: false };
+const OURS: Role = Role { stock: false, ..STOCK };
+
+fn start(qedr_rs: &Path, roles: &[Role]) -> Result<Vec<Worker>> {
+    roles.iter().map(|role| Worker::start(qedr_rs, *role)).collect()
+}
+
+/// Each worker's median. They take turns, so that a change in the machine's speed reaches all.
+fn ask(workers: &mut [Worker], question: Question, samples: u16) -> Result<Vec<f64>> {
+    let mut answers = vec![Vec::new(); workers.len()];
+    for _ in 0..samples {
+        for (worker, answers) in workers.iter_mut().zip(&mut answers) {
+            answers.push(worker.ask(question)?);
+        }
     }
+    Ok(answers.into_iter().map(median).collect())
+}
+
+fn pair(answers: &[f64]) -> Pair {
+    Pair { stock: answers[0], ours: answers[1] }
 }
 
 fn main() -> Result<()> {
@@ -101,53 +123,61 @@ fn measure_cases(qedr_rs: &Path, options: &Options) -> Result<Vec<Row>> {
     cases.retain(|(_, case)| case.name.to_lowercase().contains(&filter));
     ensure!(!cases.is_empty(), "no case has {filter:?} in its name");
 
-    let (mut inert, mut live) = (Workers::start(qedr_rs, false)?, Workers::start(qedr_rs, true)?);
-    println!("| Case | Stock, ns | Ours, ns | Ratio | Stock, stores | Ours, stores |");
-    println!("|---|--:|--:|--:|--:|--:|");
+    let mut inert = start(qedr_rs, &[STOCK, OURS, Role { alone: true, ..OURS }])?;
+    let mut live = start(qedr_rs, &[STOCK, OURS].map(|role| Role { live: true, ..role }))?;
+    println!(
+        "| Case | Stock, ns | Ours, ns | Ratio | One thread, ns | Ratio | Stock, stores | Ours, stores |"
+    );
+    println!("|---|--:|--:|--:|--:|--:|--:|--:|");
     let measure = |(index, case): (usize, Case)| {
         let question = Question::Cost { case: index };
-        let time = inert.ask(question, options.samples)?;
+        let timed = if case.variant == Variant::TwoThreads { 2 } else { 3 };
+        let times = ask(&mut inert[..timed], question, options.samples)?;
         // The number of QPs changes no doorbell, and thousands are slow to connect.
         let counted = !matches!(case.work, Work::RoundRobin(_, 65..));
-        let row = Row { case, time, stores: counted.then(|| live.ask(question, 1)).transpose()? };
-        let stores = row.stores.map_or("|".into(), |s| format!("{:.2} | {:.2}", s.stock, s.ours));
-        let Pair { stock, ours } = time;
-        println!("| {} | {stock:.1} | {ours:.1} | {:.1}× | {stores} |", case.name, row.speedup());
+        let stores = counted.then(|| ask(&mut live, question, 1)).transpose()?;
+        let row = Row {
+            case,
+            time: pair(&times),
+            alone: times.get(2).copied(),
+            stores: stores.as_deref().map(pair),
+        };
+        println!("{row}");
         Ok(row)
     };
     cases.into_iter().map(measure).collect()
 }
 
 fn print_summary(rows: &[&Row]) {
-    let mean = (rows.iter().map(|row| row.speedup().ln()).sum::<f64>() / rows.len() as f64).exp();
-    let least = |wanted: fn(&Case) -> bool| {
-        rows.iter()
-            .filter(|row| wanted(&row.case))
-            .map(|row| row.speedup())
-            .fold(f64::MAX, f64::min)
+    let figures = |speedup: fn(&Row) -> f64| {
+        let logarithms: f64 = rows.iter().map(|row| speedup(row).ln()).sum();
+        let least = |wanted: fn(&Case) -> bool| {
+            let wanted = rows.iter().filter(|row| wanted(&row.case));
+            wanted.map(|row| speedup(row)).fold(f64::MAX, f64::min)
+        };
+        [(logarithms / rows.len() as f64).exp(), least(Case::is_edpm), least(|_| true)]
     };
-    println!("\n| Over the first {} cases | Ratio | Target |\n|---|--:|--:|", rows.len());
-    let figures = [
-        ("Geometric mean", mean, 3.0),
-        ("Least of the EDPM cases", least(Case::is_edpm), 3.0),
-        ("Least of all", least(|_| true), 1.3),
-    ];
-    for (name, ratio, target) in figures {
+    println!("\n| Over the first {} cases | Ratio | Target | One thread |", rows.len());
+    println!("|---|--:|--:|--:|");
+    let targets =
+        [("Geometric mean", 3.0), ("Least of the EDPM cases", 3.0), ("Least of all", 1.3)];
+    let ratios = figures(Row::speedup).into_iter().zip(figures(Row::speedup_alone));
+    for ((name, target), (ratio, alone)) in targets.into_iter().zip(ratios) {
         let verdict = if ratio >= target { "met" } else { "MISSED" };
-        println!("| {name} | {ratio:.2}× | {target}×, {verdict} |");
+        println!("| {name} | {ratio:.2}× | {target}×, {verdict} | {alone:.2}× |");
     }
 }
 
 fn print_memory(qedr_rs: &Path) -> Result<()> {
-    let mut workers = Workers::start(qedr_rs, false)?;
+    let mut workers = start(qedr_rs, &[STOCK, OURS])?;
     let mut questions = vec![("Context".to_owned(), Question::ContextBytes)];
     // The worst depths: our ledgers double at 257, and at 383 the slack adds a fourth page to a CQ.
     let qp = |depth| (format!("QP, depth {depth}"), Question::QpBytes { depth });
     let cq = |depth| (format!("CQ, depth {depth}"), Question::CqBytes { depth });
-    questions.extend([256, 257, 4096].map(qp).into_iter().chain([256, 383, 4096].map(cq)));
+    questions.extend([256, 257, 4096].map(qp).into_iter().chain([256, 375, 383, 4096].map(cq)));
     println!("\n| Memory | Stock, KiB | Ours, KiB | Ours / stock |\n|---|--:|--:|--:|");
     for (name, question) in questions {
-        let Pair { stock, ours } = workers.ask(question, 1)?;
+        let Pair { stock, ours } = pair(&ask(&mut workers, question, 1)?);
         println!("| {name} | {:.1} | {:.1} | {:.2} |", stock / 1024.0, ours / 1024.0, ours / stock);
     }
     Ok(())

@@ -7,6 +7,8 @@ use std::sync::Barrier;
 use std::thread;
 
 use anyhow::{Context as _, Result};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
 use qedr_client::Context;
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +18,8 @@ use crate::meter::{Meter, median};
 use crate::workload::Workload;
 
 /// Rounds in a sample. Their median leaves out those that were preempted.
-const ROUNDS: usize = 301;
+const ROUNDS: usize = 101;
+const THIS_THREAD: Pid = Pid::from_raw(0);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Question {
@@ -38,6 +41,8 @@ pub struct Role {
     pub stock: bool,
     /// Counts stores on the trapping emulator, instead of timing on the inert one.
     pub live: bool,
+    /// Starts no idle second thread, so that our locks need no atomic instruction.
+    pub alone: bool,
 }
 
 pub struct Worker {
@@ -72,7 +77,17 @@ impl Drop for Worker {
 }
 
 pub fn serve(role: Role) -> Result<()> {
+    if !role.alone {
+        thread::spawn(|| {
+            loop {
+                thread::park()
+            }
+        });
+    }
     let context = Context::open_index(0)?;
+    let allowed = sched_getaffinity(THIS_THREAD)?;
+    let cpus: Vec<_> =
+        (0..CpuSet::count()).filter(|cpu| allowed.is_set(*cpu) == Ok(true)).collect();
     let mut prepared: Option<(usize, Vec<Workload>)> = None;
     for line in io::stdin().lines() {
         let answer = match serde_json::from_str(&line?)? {
@@ -82,7 +97,7 @@ pub fn serve(role: Role) -> Result<()> {
                     Some(prepared) => prepared,
                     None => prepared.insert((case, prepare(&context, case, role)?)),
                 };
-                sample(workloads, role.live)?
+                sample(workloads, role.live, &cpus)?
             }
             Question::ContextBytes => memory::context()?,
             Question::CqBytes { depth } => memory::cq(&context, depth)?,
@@ -103,14 +118,18 @@ fn prepare(context: &Context, index: usize, role: Role) -> io::Result<Vec<Worklo
     (0..threads).map(|_| Workload::new(context, case, role.live)).collect()
 }
 
-fn sample(workloads: &mut [Workload], live: bool) -> io::Result<f64> {
+/// Both providers are timed on the same CPUs, as no two are equally busy.
+fn sample(workloads: &mut [Workload], live: bool, cpus: &[usize]) -> io::Result<f64> {
     if live {
         let mut meter = Meter::new(true);
         (0..4).try_for_each(|_| workloads[0].round(&mut meter))?;
         return Ok(meter.per_request());
     }
     let start = Barrier::new(workloads.len());
-    let run = |workload: &mut Workload| {
+    let run = |workload: &mut Workload, cpu: usize| {
+        let mut only = CpuSet::new();
+        only.set(cpus[cpu % cpus.len()])?;
+        sched_setaffinity(THIS_THREAD, &only)?;
         let round = |_| {
             let mut meter = Meter::new(false);
             workload.round(&mut meter).map(|()| meter.per_request())
@@ -120,8 +139,9 @@ fn sample(workloads: &mut [Workload], live: bool) -> io::Result<f64> {
     };
     let (first, others) = workloads.split_first_mut().expect("a workload");
     thread::scope(|scope| {
-        let others: Vec<_> = others.iter_mut().map(|other| scope.spawn(|| run(other))).collect();
-        let mut costs = vec![run(first)];
+        let spawn = |(other, cpu)| scope.spawn(move || run(other, cpu));
+        let others: Vec<_> = others.iter_mut().zip(1..).map(spawn).collect();
+        let mut costs = vec![run(first, 0)];
         costs.extend(others.into_iter().map(|other| other.join().expect("no panic")));
         costs.into_iter().sum::<io::Result<f64>>()
     })

@@ -40,8 +40,15 @@ impl CqRing {
     }
 
     #[inline(always)]
+    fn first(&self) -> *mut Cqe {
+        self.pages.start().as_ptr().cast()
+    }
+
+    #[inline(always)]
     pub fn cursor(&self) -> CqCursor<'_> {
-        CqCursor { ring: self, tagged: self.head.load(Relaxed) }
+        let head = self.head.load(Relaxed);
+        let slot = head.map_addr(|address| address & !1);
+        CqCursor { ring: self, slot, toggle: head.addr() as u8 & 1 }
     }
 }
 
@@ -49,26 +56,19 @@ impl CqRing {
 #[derive(Clone, Copy)]
 pub struct CqCursor<'a> {
     ring: &'a CqRing,
-    tagged: *mut Cqe,
+    slot: *mut Cqe,
+    /// 0 or 1.
+    toggle: u8,
 }
 
 impl CqCursor<'_> {
-    #[inline(always)]
-    fn slot(self) -> *mut Cqe {
-        self.tagged.map_addr(|address| address & !1)
-    }
-
-    #[inline(always)]
-    fn toggle(self) -> bool {
-        self.tagged.addr() & 1 != 0
-    }
-
     /// Whether the NIC has written this slot on this lap.
     #[inline(always)]
     pub fn is_written(self) -> bool {
-        let flags = self.slot().cast::<u8>().wrapping_add(offset_of!(RdmaCqeCommon, flags));
+        let flags = self.slot.cast::<u8>().wrapping_add(offset_of!(RdmaCqeCommon, flags));
         // SAFETY: a cursor is always on a slot of the ring.
-        RdmaCqeFlags::from_bits(unsafe { flags.read_volatile() }).toggle_bit() == self.toggle()
+        let flags = RdmaCqeFlags::from_bits(unsafe { flags.read_volatile() });
+        u8::from(flags.toggle_bit()) == self.toggle
     }
 
     #[inline(always)]
@@ -77,7 +77,7 @@ impl CqCursor<'_> {
             return None;
         }
         barrier::after_ownership();
-        let words = self.slot().cast::<u64>();
+        let words = self.slot.cast::<u64>();
         // SAFETY: a slot is four aligned words, and any bits are a valid `Cqe`.
         let word = |index| unsafe { words.add(index).read_volatile() };
         Some([word(0), word(1), word(2), word(3)])
@@ -86,34 +86,35 @@ impl CqCursor<'_> {
     /// Replaces a CQE that has not been consumed, which the NIC therefore leaves alone.
     pub fn overwrite(self, cqe: Cqe) {
         let mut common: RdmaCqeCommon = transmute!(cqe);
-        common.flags = common.flags.with_toggle_bit(self.toggle());
+        common.flags = common.flags.with_toggle_bit(self.toggle == 1);
         // SAFETY: a cursor is always on a slot of the ring.
-        unsafe { self.slot().write_volatile(transmute!(common)) };
+        unsafe { self.slot.write_volatile(transmute!(common)) };
     }
 
     #[inline(always)]
     #[must_use]
     pub fn next(self) -> Self {
-        let mut tagged = self.tagged.wrapping_add(1);
-        if tagged.addr() >= self.ring.end {
+        let slot = self.slot.wrapping_add(1);
+        if slot.addr() == self.ring.end {
             crate::queue::unlikely();
-            tagged = tagged.map_addr(|address| (address - self.ring.pages.bytes()) ^ 1);
+            return Self { slot: self.ring.first(), toggle: self.toggle ^ 1, ..self };
         }
-        Self { tagged, ..self }
+        Self { slot, ..self }
     }
 
     #[must_use]
     pub fn previous(self) -> Self {
-        let mut tagged = self.tagged;
-        if self.slot().cast() == self.ring.pages.start().as_ptr() {
-            tagged = tagged.map_addr(|address| (address + self.ring.pages.bytes()) ^ 1);
+        if self.slot == self.ring.first() {
+            let last = self.slot.with_addr(self.ring.end).wrapping_sub(1);
+            return Self { slot: last, toggle: 1 - self.toggle, ..self };
         }
-        Self { tagged: tagged.wrapping_sub(1), ..self }
+        Self { slot: self.slot.wrapping_sub(1), ..self }
     }
 
     /// Makes this slot the ring's head.
     #[inline(always)]
     pub fn commit(self) {
-        self.ring.head.store(self.tagged, Relaxed);
+        let head = self.slot.map_addr(|address| address | usize::from(self.toggle));
+        self.ring.head.store(head, Relaxed);
     }
 }

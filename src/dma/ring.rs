@@ -9,6 +9,13 @@ use crate::sync::atomic::Ordering::Relaxed;
 
 pub type Element = [u8; ELEMENT_BYTES];
 
+/// An element's two words. Going through one integer keeps a field that straddles them in registers.
+#[inline(always)]
+pub fn words(element: Element) -> [u64; 2] {
+    let whole = u128::from_le_bytes(element);
+    [whole as u64, (whole >> 64) as u64].map(u64::to_le)
+}
+
 /// It does not track free space: its owner admits only as many requests as fit at their largest.
 pub struct Ring {
     /// Always an element of `pages`.
@@ -39,6 +46,7 @@ impl Ring {
 }
 
 /// Writes past the ring's position, which moves only on [`commit`](Self::commit).
+#[derive(Clone, Copy)]
 pub struct RingWriter<'a> {
     ring: &'a Ring,
     next: *mut Element,
@@ -48,21 +56,50 @@ impl RingWriter<'_> {
     /// Stores an element that was built in registers.
     #[inline(always)]
     pub fn push(&mut self, element: Element) {
-        let [low, high]: [u64; 2] = zerocopy::transmute!(element);
-        let words = self.step().cast::<u64>();
+        let [low, high] = words(element);
+        let place = self.step().cast::<u64>();
         // SAFETY: `step` gives an aligned element of the ring. Volatile keeps the compiler from
         // splitting these into a store for each field.
         unsafe {
-            words.write_volatile(low);
-            words.add(1).write_volatile(high);
+            place.write_volatile(low);
+            place.add(1).write_volatile(high);
         }
     }
 
-    /// Stores an element of data, which is likely to be in a vector register.
+    /// Stores `change` of each of `elements`, which is likely to be in a vector register.
     #[inline(always)]
-    pub fn push_data(&mut self, element: Element) {
-        // SAFETY: `step` gives an element of the ring.
-        unsafe { self.step().write(element) };
+    pub fn extend(&mut self, elements: &[Element], change: impl Fn(Element) -> Element) {
+        if size_of_val(elements) >= self.ring.end - self.next.addr() {
+            crate::queue::unlikely();
+            for element in elements {
+                self.push(change(*element));
+            }
+            return;
+        }
+        let (fours, rest) = elements.as_chunks::<4>();
+        // SAFETY: all the elements fit before the ring's last one.
+        unsafe {
+            for four in fours {
+                self.push_straight(four, &change);
+            }
+            if let Some(two) = rest.first_chunk::<2>() {
+                self.push_straight(two, &change);
+            }
+            if let (_, [one]) = rest.as_chunks::<2>() {
+                self.push_straight(&[*one], &change);
+            }
+        }
+    }
+
+    /// # Safety
+    /// The ring must have more than `elements` before its end.
+    #[inline(always)]
+    unsafe fn push_straight(&mut self, elements: &[Element], change: &impl Fn(Element) -> Element) {
+        for element in elements {
+            // SAFETY: the caller's promise.
+            unsafe { self.next.write(change(*element)) };
+            self.next = self.next.wrapping_add(1);
+        }
     }
 
     #[inline(always)]

@@ -1,71 +1,95 @@
 //! DPM windows, and who may write a burst into each.
 //!
 //! The words of a burst do not name their queue, so a thread owns a window from the header to the
-//! last fence.
+//! last fence. Claiming one costs an atomic instruction, so the first threads each keep theirs, up
+//! to half of the windows. The last window is never kept or reserved.
 
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use qedr_hsi::{DPM_WINDOW_STRIDE, DPM_WINDOW_WORDS};
+use qedr_hsi::DPM_WINDOW_STRIDE;
 
-use super::barrier::flush_doorbells;
+use super::Burst;
 use crate::dma::Pages;
-use crate::sync::atomic::AtomicUsize;
 use crate::sync::atomic::Ordering::Relaxed;
+use crate::sync::atomic::{AtomicPtr, AtomicUsize};
 use crate::sync::{Held, Sharing, SpinLock};
 
 /// The NIC collects only about 8 bursts at a time.
 const MAX_WINDOWS: usize = 16;
-const WORD_BYTES: usize = 8;
+
+/// Never 0, and no two live threads have the same. A new thread may get an ended one's.
+#[inline(always)]
+fn this_thread() -> usize {
+    let thread;
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: by the ABI, the thread's control block starts with its own address.
+    unsafe {
+        std::arch::asm!("mov {}, fs:0", out(reg) thread, options(nostack, pure, readonly));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: no preconditions.
+    unsafe {
+        thread = libc::pthread_self() as usize;
+    }
+    thread
+}
 
 /// A cache line each, or threads in different windows would slow each other.
 #[derive(Default)]
 #[repr(align(64))]
-struct Window(SpinLock);
+struct Window {
+    lock: SpinLock,
+    /// The thread that holds the lock for good, or 0.
+    keeper: AtomicUsize,
+}
 
 pub struct DoorbellPage {
     pages: Pages,
-    window_count: usize,
-    /// Words between two fences in a burst.
-    transfer_words: usize,
-    windows: [Window; MAX_WINDOWS],
+    windows: Box<[Window]>,
 }
 
 impl DoorbellPage {
-    /// `transfer_bytes` is the kernel's `edpm_trans_size`.
-    pub fn new(pages: Pages, windows: usize, transfer_bytes: usize) -> Arc<Self> {
-        let window_count = windows.min(pages.bytes() / DPM_WINDOW_STRIDE).clamp(1, MAX_WINDOWS);
-        let transfer_words = match transfer_bytes / WORD_BYTES {
-            0 => DPM_WINDOW_WORDS,
-            words => words,
-        };
-        Arc::new(Self { pages, window_count, transfer_words, windows: Default::default() })
+    pub fn new(pages: Pages, windows: usize) -> Arc<Self> {
+        let count = windows.min(pages.bytes() / DPM_WINDOW_STRIDE).clamp(1, MAX_WINDOWS);
+        Arc::new(Self { pages, windows: (0..count).map(|_| Window::default()).collect() })
     }
 
     pub fn pages(&self) -> &Pages {
         &self.pages
     }
 
-    /// Takes a window out of common use. Window 0 always stays.
+    /// Takes a window out of common use.
     pub fn reserve_window(self: &Arc<Self>) -> Option<ReservedWindow> {
-        let (index, held) =
-            (1..self.window_count).rev().find_map(|index| Some((index, self.claim(index)?)))?;
+        let (index, held) = (0..self.windows.len() - 1).rev().find_map(|at| self.claim(at))?;
         std::mem::forget(held);
         Some(ReservedWindow { page: self.clone(), index })
     }
 
-    #[inline(always)]
-    fn claim(&self, index: usize) -> Option<Held<'_>> {
-        self.windows.get(index)?.0.try_lock()
+    /// The window that `thread` keeps, or may keep from now on.
+    fn keep_window(&self, thread: usize) -> Option<usize> {
+        let mut windows = self.windows.iter().take(self.windows.len() / 2);
+        windows.clone().position(|window| window.keeper.load(Relaxed) == thread).or_else(|| {
+            windows.position(|window| {
+                let is_free = window.keeper.load(Relaxed) == 0;
+                let Some(held) = is_free.then(|| window.lock.try_lock()).flatten() else {
+                    return false;
+                };
+                std::mem::forget(held);
+                window.keeper.store(thread, Relaxed);
+                true
+            })
+        })
     }
 
-    /// `index` is below `window_count`.
-    #[inline(always)]
-    fn burst<'a>(&'a self, index: usize, held: Option<Held<'a>>) -> Burst<'a> {
+    fn claim(&self, index: usize) -> Option<(usize, Held<'_>)> {
+        Some((index, self.windows.get(index)?.lock.try_lock()?))
+    }
+
+    /// `index` is that of one of `windows`.
+    fn address(&self, index: usize) -> NonNull<u64> {
         // SAFETY: `new` allowed no more windows than fit the pages, and any page holds window 0.
-        let window = unsafe { self.pages.start().add(index * DPM_WINDOW_STRIDE) }.cast();
-        let transfer_words = self.transfer_words;
-        Burst { window, written: 0, next_fence: transfer_words, transfer_words, _held: held }
+        unsafe { self.pages.start().add(index * DPM_WINDOW_STRIDE) }.cast()
     }
 }
 
@@ -78,82 +102,53 @@ pub struct ReservedWindow {
 impl Drop for ReservedWindow {
     fn drop(&mut self) {
         if let Some(window) = self.page.windows.get(self.index) {
-            window.0.unlock();
+            window.lock.unlock();
         }
     }
 }
 
-/// One send queue's way to a window.
+/// One send queue's way to a window. The queue's lock guards it.
 pub struct Windows {
-    page: Arc<DoorbellPage>,
-    /// The window that was free last time. Busy threads drift apart, and a lone one stays in 0.
-    usual: AtomicUsize,
+    /// A window of `page` that needs no claim, if it is reserved or `keeper` is the caller.
+    known: AtomicPtr<u64>,
+    keeper: AtomicUsize,
     reserved: Option<Arc<ReservedWindow>>,
+    page: Arc<DoorbellPage>,
 }
 
 impl Windows {
     pub fn new(page: &Arc<DoorbellPage>, reserved: Option<Arc<ReservedWindow>>) -> Self {
-        Self { page: page.clone(), usual: AtomicUsize::new(0), reserved }
+        let known = reserved.as_ref().map(|window| window.page.address(window.index));
+        let known = AtomicPtr::new(known.unwrap_or(page.address(0)).as_ptr());
+        Self { known, keeper: AtomicUsize::new(0), reserved, page: page.clone() }
     }
 
     /// Never waits: without a window the caller rings the plain doorbell.
     #[inline(always)]
     pub fn open(&self, sharing: Sharing) -> Option<Burst<'_>> {
-        if let (Sharing::OneThread, Some(reserved)) = (sharing, &self.reserved) {
-            return Some(reserved.page.burst(reserved.index, None));
+        let is_known = sharing == Sharing::OneThread && self.reserved.is_some()
+            || self.keeper.load(Relaxed) == this_thread();
+        let (window, held) = if is_known { (self.known.load(Relaxed), None) } else { self.find() };
+        // SAFETY: the window is one of a page that `self` keeps alive.
+        (is_known || !window.is_null())
+            .then(|| unsafe { Burst::new(NonNull::new_unchecked(window), held) })
+    }
+
+    /// Null if none is free. A pair is returned in registers.
+    #[cold]
+    #[inline(never)]
+    fn find(&self) -> (*mut u64, Option<Held<'_>>) {
+        let (page, thread) = (&*self.page, this_thread());
+        if self.reserved.is_none()
+            && let Some(index) = page.keep_window(thread)
+        {
+            self.known.store(page.address(index).as_ptr(), Relaxed);
+            self.keeper.store(thread, Relaxed);
+            return (page.address(index).as_ptr(), None);
         }
-        let usual = self.usual.load(Relaxed);
-        let (index, held) = match self.page.claim(usual) {
-            Some(held) => (usual, held),
-            None => self.claim_another()?,
-        };
-        Some(self.page.burst(index, Some(held)))
-    }
-
-    #[inline(always)]
-    fn claim_another(&self) -> Option<(usize, Held<'_>)> {
-        let claim = |index| Some((index, self.page.claim(index)?));
-        let (index, held) = (0..self.page.window_count).find_map(claim)?;
-        self.usual.store(index, Relaxed);
-        Some((index, held))
-    }
-}
-
-/// A burst in progress. Dropping it flushes it and frees the window.
-pub struct Burst<'a> {
-    window: NonNull<u64>,
-    written: usize,
-    next_fence: usize,
-    transfer_words: usize,
-    _held: Option<Held<'a>>,
-}
-
-impl Burst<'_> {
-    #[inline(always)]
-    pub fn push(&mut self, word: [u8; WORD_BYTES]) {
-        if self.written == self.next_fence {
-            // Write-combining buffers leave in any order, and the NIC aborts at a gap.
-            flush_doorbells();
-            self.next_fence += self.transfer_words;
-        }
-        debug_assert!(self.written < DPM_WINDOW_WORDS);
-        let index = self.written % (DPM_WINDOW_STRIDE / WORD_BYTES);
-        // SAFETY: the index is inside the window's stride, which is inside the page.
-        unsafe { self.window.add(index).write_volatile(u64::from_ne_bytes(word)) };
-        self.written += 1;
-    }
-
-    #[inline(always)]
-    pub fn extend(&mut self, words: &[[u8; WORD_BYTES]]) {
-        for word in words {
-            self.push(*word);
-        }
-    }
-}
-
-impl Drop for Burst<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        flush_doorbells();
+        let claimed = (0..page.windows.len()).rev().find_map(|index| page.claim(index));
+        claimed.map_or((ptr::null_mut(), None), |(index, held)| {
+            (page.address(index).as_ptr(), Some(held))
+        })
     }
 }

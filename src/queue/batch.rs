@@ -3,10 +3,10 @@
 //! A request arrives in pieces, in any order, so it is drafted here and staged when the next one
 //! starts. The first error sticks, and then nothing is posted.
 
-use qedr_hsi::{MAX_INLINE_ROCE, MAX_SGES};
+use qedr_hsi::{MAX_INLINE_ROCE, MAX_SGES, RdmaSqReqType};
 use rdma_core_sys::verbs::ibv_sge;
 
-use super::request::{Payload, Request, refuse};
+use super::request::{Operation, Payload, Request, refuse};
 use super::send::Posting;
 use crate::dma::shuffle::Shuffle;
 use crate::error::Refusal;
@@ -31,10 +31,31 @@ impl Default for Draft {
 
 impl Draft {
     #[inline(always)]
+    fn data(&self) -> &[u8] {
+        &self.bytes[..self.length.min(MAX_INLINE_ROCE)]
+    }
+
+    #[inline(always)]
     fn payload(&self) -> Payload<'_> {
         match self.is_inline {
-            true => Payload::Inline(self.bytes.get(..self.length).unwrap_or_default()),
+            true => Payload::Inline(self.data()),
             false => Payload::Sges(self.sges.get(..self.length).unwrap_or_default()),
+        }
+    }
+
+    /// Gives `work` the request. The commonest shapes are constants, which fold the encoder down.
+    #[inline(always)]
+    fn encode<R>(&self, mut work: impl FnMut(&Request, Payload) -> R) -> R {
+        let Request { wr_id, flags, remote_srq, .. } = self.request;
+        let request = |operation| Request { wr_id, operation, flags, remote_srq };
+        let (kind, remote) = (self.request.operation.kind, self.request.operation.remote);
+        let (sge, data) = (Payload::Sges(&self.sges[..1]), Payload::Inline(self.data()));
+        match (kind, self.is_inline, self.length) {
+            (RdmaSqReqType::RDMA_WR, false, 1) => work(&request(Operation::write(remote)), sge),
+            (RdmaSqReqType::RDMA_WR, true, _) => work(&request(Operation::write(remote)), data),
+            (RdmaSqReqType::SEND, false, 1) => work(&request(Operation::send()), sge),
+            (RdmaSqReqType::SEND, true, _) => work(&request(Operation::send()), data),
+            _ => work(&self.request, self.payload()),
         }
     }
 
@@ -104,11 +125,9 @@ impl<'a> Batch<'a> {
         self.requests == 0
     }
 
+    /// The request before this one, if any, must have been staged.
     #[inline(always)]
-    pub fn add(&mut self, request: Request, shuffle: impl Shuffle) {
-        if self.requests > 0 {
-            self.stage_latest(shuffle);
-        }
+    pub fn add(&mut self, request: Request) {
         self.requests += 1;
         let draft = self.latest();
         (draft.request, draft.is_inline, draft.length) = (request, false, 0);
@@ -135,10 +154,14 @@ impl<'a> Batch<'a> {
     }
 
     #[inline(always)]
-    fn stage_latest(&mut self, shuffle: impl Shuffle) {
+    pub fn stage_latest(&mut self, shuffle: impl Shuffle) {
         let draft = if self.requests > 1 { &self.later } else { &self.first };
         if let (Some(posting), None) = (&mut self.posting, self.error) {
-            self.error = posting.stage(&draft.request, draft.payload(), shuffle).err();
+            let outcome = draft.encode(
+                #[inline(always)]
+                |request, payload| posting.stage(request, payload, shuffle),
+            );
+            self.error = outcome.err();
         }
     }
 
@@ -147,22 +170,32 @@ impl<'a> Batch<'a> {
         self.posting = None;
     }
 
+    /// Whether [`stage_latest`](Self::stage_latest) must come before [`complete`](Self::complete).
+    #[inline(always)]
+    pub fn is_list(&self) -> bool {
+        self.requests > 1
+    }
+
     /// Ends the batch, and posts all of it or nothing.
     #[inline(always)]
     pub fn complete(&mut self, shuffle: impl Shuffle, sharing: Sharing) -> Result<(), Refusal> {
-        if self.requests > 1 {
-            self.stage_latest(shuffle);
-        }
-        let posting = self.posting.take().ok_or(Refusal::OutOfOrder)?;
-        if let Some(refusal) = self.error {
-            return refuse(refusal);
-        }
         let first = &self.first;
-        match self.requests {
-            1 => return posting.post_alone(&first.request, first.payload(), shuffle, sharing),
-            _ if posting.wants_head() => posting.post_with_head(&first.request, first.payload()),
-            _ => posting.post(),
-        }
-        Ok(())
+        let outcome = match (&mut self.posting, self.error) {
+            (None, _) => refuse(Refusal::OutOfOrder),
+            (_, Some(refusal)) => refuse(refusal),
+            (Some(posting), None) if self.requests == 1 => first.encode(
+                #[inline(always)]
+                |request, payload| posting.post_alone(request, payload, shuffle, sharing),
+            ),
+            (Some(posting), None) => {
+                match posting.wants_head() {
+                    true => posting.post_with_head(&first.request, first.payload()),
+                    false => posting.post(),
+                }
+                Ok(())
+            }
+        };
+        self.abort();
+        outcome
     }
 }

@@ -6,7 +6,8 @@ use qedr_hsi::{DbAggCmdSel, Le16, RdmaCqAggFlags, RdmaPwmVal32Data, RdmaPwmVal32
 use rdma_core_sys::verbs::ibv_wc;
 
 pub use super::decode::Queues;
-use super::decode::{Output, Source, decode, srq_user};
+use super::decode::{Output, Source, srq_user};
+use super::poll::Poll;
 use crate::dma::{CqRing, Handles, Lookup};
 use crate::error::{Error, Result};
 use crate::mmio::Doorbell;
@@ -16,6 +17,8 @@ use crate::sync::{Sharing, SpinLock};
 
 /// Slots added to a ring so that an unarmed CQ can leave as many consumed CQEs unreported.
 pub const SLACK: u32 = 32;
+/// As much of it as is worth another page.
+pub const LEAST_SLACK: u32 = 8;
 
 pub struct CompletionQueue {
     ring: CqRing,
@@ -81,32 +84,46 @@ impl CompletionQueue {
     #[inline(always)]
     pub fn poll(&self, lookup: &Lookup<Queues>, completions: &mut [MaybeUninit<ibv_wc>]) -> usize {
         let room = completions.len();
-        let mut output = Output(completions);
-        let mut cursor = self.ring.cursor();
-        let mut consumed = self.consumed.load(Relaxed);
-        // This ends within a lap: the NIC cannot write more before it is told of these.
-        while !output.0.is_empty() {
-            let Some(cqe) = cursor.read() else { break };
-            if !decode(cqe, lookup, &mut output) {
-                break;
-            }
-            cursor = cursor.next();
-            consumed = consumed.wrapping_add(1);
+        let mut poll = self.start(completions);
+        let is_stuck = poll.take_usual(lookup).is_some();
+        let free = self.finish(poll);
+        room - if is_stuck { self.poll_any(lookup, free) } else { free.len() }
+    }
+
+    /// Kept apart, so that the usual poll has its state in registers. Returns the room left.
+    #[inline(never)]
+    fn poll_any(&self, lookup: &Lookup<Queues>, free: &mut [MaybeUninit<ibv_wc>]) -> usize {
+        let mut poll = self.start(free);
+        poll.take_all(lookup);
+        self.finish(poll).len()
+    }
+
+    #[inline(always)]
+    fn start<'a>(&'a self, free: &'a mut [MaybeUninit<ibv_wc>]) -> Poll<'a> {
+        Poll {
+            cursor: self.ring.cursor(),
+            consumed: self.consumed.load(Relaxed),
+            output: Output(free),
         }
-        cursor.commit();
-        self.consumed.store(consumed, Release);
-        room - output.0.len()
+    }
+
+    #[inline(always)]
+    fn finish<'a>(&self, poll: Poll<'a>) -> &'a mut [MaybeUninit<ibv_wc>] {
+        poll.cursor.commit();
+        self.consumed.store(poll.consumed, Release);
+        poll.output.0
     }
 
     /// Rings the doorbell, unless the CQ is unarmed and the slack covers what is unreported.
     #[inline(always)]
     pub fn report_if_due(&self, sharing: Sharing) {
         let unreported = self.consumed.load(Relaxed).wrapping_sub(self.reported.load(Relaxed));
-        if unreported > self.slack.load(Relaxed) || self.armed.load(Relaxed) != 0 && unreported > 0
-        {
+        if unreported > self.slack.load(Relaxed) || self.armed.load(Relaxed) != 0 {
             super::unlikely();
-            let _held = self.doorbell_lock.lock(sharing);
-            self.ring_doorbell();
+            if unreported > 0 {
+                let _held = self.doorbell_lock.lock(sharing);
+                self.ring_doorbell();
+            }
         }
     }
 
@@ -167,7 +184,7 @@ impl CompletionQueue {
                     if let Some((_, Source::Shared(handle))) = gone
                         && let Some(user) = srq_user(lookup, handle)
                     {
-                        user.srq.complete_one();
+                        user.srq.complete(1);
                     }
                 }
             }

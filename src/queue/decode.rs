@@ -4,13 +4,13 @@ use std::mem::{self, MaybeUninit};
 use std::sync::Arc;
 
 use qedr_hsi::{
-    Be32, RdmaCqeCommon, RdmaCqeRequester, RdmaCqeRequesterStatusEnum as SendStatus,
+    Be32, RdmaCqeCommon, RdmaCqeFlags, RdmaCqeRequester, RdmaCqeRequesterStatusEnum as SendStatus,
     RdmaCqeResponder, RdmaCqeResponderStatusEnum as ReceiveStatus, RdmaCqeType,
 };
 use rdma_core_sys::verbs::*;
 use zerocopy::transmute;
 
-use super::ledger::{Ledger, ReceiveEntry, SendEntry, SharedLedger};
+use super::ledger::{Entries, Ledger, ReceiveEntry, SendEntry, SharedLedger};
 use super::unlikely;
 use crate::dma::{Cqe, Lookup, Table};
 use crate::sync::atomic::Ordering::Relaxed;
@@ -94,40 +94,17 @@ impl Output<'_> {
     }
 }
 
-/// Reports what `cqe` completes, given room for at least one completion.
-///
-/// False if there was not room for all. The ledger then remembers where to resume.
 #[inline(always)]
-pub fn decode(cqe: Cqe, queues: &Lookup<Queues>, output: &mut Output) -> bool {
-    let responder: RdmaCqeResponder = transmute!(cqe);
-    match Source::of(cqe) {
-        Source::Send(handle) => match queues.get(|q| &q.send, handle.send_index(), handle.0) {
-            Some(ledger) => complete_sends(&transmute!(cqe), ledger, output),
-            None => skip(),
-        },
-        Source::Receive(handle) => {
-            match queues.get(|q| &q.receive, handle.receive_index(), handle.0) {
-                Some(ledger) => complete_receives(&responder, ledger, output),
-                None => skip(),
-            }
-        }
-        Source::Shared(handle) => match srq_user(queues, handle) {
-            Some(user) if user.srq.complete_one() => {
-                output.push(received(&responder, responder.srq_wr_id.get(), user.qp_num))
-            }
-            _ => skip(),
-        },
-        Source::Xrc(id) => match queues.get(|q| &q.xrc, id, xrc_key(id)) {
-            Some(srq) if srq.complete_one() => {
-                // The kernel chooses an XRC target's handle.
-                let qp_num = responder.qp_handle.get() as u32;
-                let src_qp = if responder.status == ReceiveStatus::OK { id.into() } else { 0 };
-                let completion = received(&responder, responder.srq_wr_id.get(), qp_num);
-                output.push(ibv_wc { src_qp, ..completion })
-            }
-            _ => skip(),
-        },
-    }
+pub fn sender<'a>(queues: &'a Lookup<Queues>, handle: Handle) -> Option<&'a Ledger<SendEntry>> {
+    queues.get(|q| &q.send, handle.send_index(), handle.0)
+}
+
+#[inline(always)]
+pub fn receiver<'a>(
+    queues: &'a Lookup<Queues>,
+    handle: Handle,
+) -> Option<&'a Ledger<ReceiveEntry>> {
+    queues.get(|q| &q.receive, handle.receive_index(), handle.0)
 }
 
 #[inline(always)]
@@ -135,55 +112,41 @@ pub fn srq_user<'a>(queues: &'a Lookup<Queues>, handle: Handle) -> Option<&'a Sr
     queues.get(|q| &q.shared, handle.receive_index(), handle.0)
 }
 
-#[inline(always)]
-fn skip() -> bool {
-    unlikely();
-    true
-}
-
 /// Whether `end` is a count that the NIC can have reached.
 #[inline(always)]
-fn is_outstanding(end: u16, (posted, completed): (u16, u16)) -> bool {
+pub fn is_outstanding(end: u16, (posted, completed): (u16, u16)) -> bool {
     end.wrapping_sub(completed) <= posted.wrapping_sub(completed)
 }
 
-#[inline(always)]
-fn complete_sends(cqe: &RdmaCqeRequester, ledger: &Ledger<SendEntry>, output: &mut Output) -> bool {
+pub fn fail_sends(cqe: &RdmaCqeRequester, ledger: &Ledger<SendEntry>, output: &mut Output) -> bool {
     let end = cqe.sq_cons.get();
     let counts @ (_, completed) = ledger.counts_for_poller();
     if !is_outstanding(end, counts) {
-        return skip();
+        return true;
     }
-    let reached = if cqe.status == SendStatus::OK {
-        report_sends(ledger, completed, end, output, |_| IBV_WC_SUCCESS)
-    } else {
-        unlikely();
-        // A flush is about every request, and any other error about the last.
-        let all_failed = cqe.status == SendStatus::WORK_REQUEST_FLUSHED_ERR;
-        let error = send_error(cqe.status);
-        let status = |is_last| if all_failed || is_last { error } else { IBV_WC_SUCCESS };
-        report_sends(ledger, completed, end, output, status)
-    };
+    // A flush is about every request, and any other error about the last.
+    let all_failed = cqe.status == SendStatus::WORK_REQUEST_FLUSHED_ERR;
+    let error = send_error(cqe.status);
+    let status = |is_last| if all_failed || is_last { error } else { IBV_WC_SUCCESS };
+    let reached = report_sends(&ledger.entries(), completed, end, output, status);
     ledger.set_completed(reached);
     reached == end
 }
 
 /// Returns the count that it got to.
 #[inline(always)]
-fn report_sends(
-    ledger: &Ledger<SendEntry>,
+pub fn report_sends(
+    entries: &Entries<SendEntry>,
     mut count: u16,
     end: u16,
     output: &mut Output,
     status: impl Fn(bool) -> ibv_wc_status,
 ) -> u16 {
-    let entries = ledger.entries();
     while count != end {
         let next = count.wrapping_add(1);
         let status = status(next == end);
-        let failed = status != IBV_WC_SUCCESS;
-        if let Some(sent) = entries.at(count).and_then(|entry| entry.to_report(failed)) {
-            let completion = blank(sent.wr_id, status, sent.opcode, ledger.qp_num);
+        if let Some(sent) = entries.at(count).to_report(status != IBV_WC_SUCCESS) {
+            let completion = blank(sent.wr_id, status, sent.opcode, entries.qp_num);
             if !output.push(ibv_wc { byte_len: sent.length, ..completion }) {
                 break;
             }
@@ -193,32 +156,19 @@ fn report_sends(
     count
 }
 
-#[inline(always)]
-fn complete_receives(
+pub fn fail_receives(
     cqe: &RdmaCqeResponder,
     ledger: &Ledger<ReceiveEntry>,
     output: &mut Output,
 ) -> bool {
-    let counts @ (posted, mut count) = ledger.counts_for_poller();
-    let entries = ledger.entries();
-    let mut report = |count| {
-        let wr_id = entries.at(count).map_or(0, |entry| entry.load(Relaxed));
-        output.push(received(cqe, wr_id, ledger.qp_num))
-    };
-    if cqe.status != ReceiveStatus::WORK_REQUEST_FLUSHED_ERR {
-        if count == posted {
-            return skip();
-        }
-        report(count);
-        ledger.set_completed(count.wrapping_add(1));
+    let counts @ (_, mut count) = ledger.counts_for_poller();
+    // A flush is about every request up to its count, and any other error about the next.
+    let is_flush = cqe.status == ReceiveStatus::WORK_REQUEST_FLUSHED_ERR;
+    let end = if is_flush { cqe.rq_cons_or_srq_id.get() } else { count.wrapping_add(1) };
+    if !is_outstanding(end, counts) {
         return true;
     }
-    unlikely();
-    let end = cqe.rq_cons_or_srq_id.get();
-    if !is_outstanding(end, counts) {
-        return skip();
-    }
-    while count != end && report(count) {
+    while count != end && report_receive(cqe, &ledger.entries(), count, output) {
         count = count.wrapping_add(1);
     }
     ledger.set_completed(count);
@@ -226,7 +176,26 @@ fn complete_receives(
 }
 
 #[inline(always)]
-fn received(cqe: &RdmaCqeResponder, wr_id: u64, qp_num: u32) -> ibv_wc {
+pub fn report_receive(
+    cqe: &RdmaCqeResponder,
+    entries: &Entries<ReceiveEntry>,
+    count: u16,
+    output: &mut Output,
+) -> bool {
+    let (wr_id, qp_num) = (entries.at(count).load(Relaxed), entries.qp_num);
+    if cqe.flags.imm_flg() | cqe.flags.inv_flg() {
+        return output.push(received(cqe, wr_id, qp_num));
+    }
+    // With no flags, most of the completion is constants.
+    output.push(received(
+        &RdmaCqeResponder { flags: RdmaCqeFlags::default(), ..*cqe },
+        wr_id,
+        qp_num,
+    ))
+}
+
+#[inline(always)]
+pub fn received(cqe: &RdmaCqeResponder, wr_id: u64, qp_num: u32) -> ibv_wc {
     let mut completion = blank(wr_id, IBV_WC_SUCCESS, IBV_WC_RECV, qp_num);
     if cqe.status != ReceiveStatus::OK {
         unlikely();
@@ -246,6 +215,14 @@ fn received(cqe: &RdmaCqeResponder, wr_id: u64, qp_num: u32) -> ibv_wc {
         completion.__bindgen_anon_1.invalidated_rkey = tag;
     }
     completion
+}
+
+#[inline(always)]
+pub fn received_by_xrc(cqe: &RdmaCqeResponder) -> ibv_wc {
+    // The kernel chooses an XRC target's handle.
+    let completion = received(cqe, cqe.srq_wr_id.get(), cqe.qp_handle.get() as u32);
+    let srq = if cqe.status == ReceiveStatus::OK { cqe.rq_cons_or_srq_id.get() } else { 0 };
+    ibv_wc { src_qp: srq.into(), ..completion }
 }
 
 #[inline(always)]

@@ -5,6 +5,7 @@ use zerocopy::transmute;
 
 use super::inline::partial_word;
 use super::request::Wqe;
+use crate::dma::words;
 use crate::mmio::Burst;
 
 const WORD_BYTES: usize = 8;
@@ -20,6 +21,30 @@ pub struct DpmOffer {
     pub always_ack: bool,
 }
 
+/// The part of an EDPM's header that follows from whether it is solicited and signalled.
+pub(super) struct EdpmParams([[DbRoceDpmParams; 2]; 2]);
+
+impl EdpmParams {
+    pub fn new(always_ack: bool) -> Self {
+        let params = |solicited, signalled| {
+            DbRoceDpmParams::default()
+                .with_dpm_type(DbDpmType::ROCE)
+                .with_ack_request(always_ack || signalled)
+                .with_s_flg(solicited)
+                .with_completion_flg(signalled)
+        };
+        Self(
+            [false, true]
+                .map(|solicited| [false, true].map(|signalled| params(solicited, signalled))),
+        )
+    }
+
+    #[inline(always)]
+    fn of(&self, flags: RdmaSqWqeFlags) -> DbRoceDpmParams {
+        self.0[usize::from(flags.se_flg())][usize::from(flags.comp_flg())]
+    }
+}
+
 /// An EDPM: the packet itself, from after its base transport header.
 #[inline(always)]
 pub(super) fn enhanced(
@@ -27,7 +52,7 @@ pub(super) fn enhanced(
     producer: RdmaPwmVal16Data,
     wqe: &Wqe,
     mut data: &[u8],
-    always_ack: bool,
+    params: &EdpmParams,
 ) {
     let (opcode, has_remote, has_tag) = match wqe.operation.kind {
         RdmaSqReqType::SEND => (RoceOpcode::SEND_ONLY, false, false),
@@ -40,14 +65,11 @@ pub(super) fn enhanced(
     let bytes = usize::from(has_remote) * size_of::<EdpmRdmaHeader>()
         + usize::from(has_tag) * size_of::<EdpmImmHeader>()
         + data.len();
-    let params = DbRoceDpmParams::default()
+    let params = params
+        .of(wqe.flags)
         .with_size(1 + bytes.div_ceil(WORD_BYTES) as u32)
-        .with_dpm_type(DbDpmType::ROCE)
         .with_opcode(opcode)
-        .with_wqe_size(bytes as u32)
-        .with_ack_request(always_ack | wqe.flags.comp_flg())
-        .with_s_flg(wqe.flags.se_flg())
-        .with_completion_flg(wqe.flags.comp_flg());
+        .with_wqe_size(bytes as u32);
     burst.push(header(producer, params));
 
     if has_remote {
@@ -79,14 +101,14 @@ pub(super) fn enhanced(
 /// An LDPM: the WQE as it is in the ring, with each word reversed.
 #[inline(always)]
 pub(super) fn legacy(mut burst: Burst, producer: RdmaPwmVal16Data, wqe: &Wqe, previous_size: u8) {
-    let words = 1 + u32::from(wqe.size()) * (ELEMENT_BYTES / WORD_BYTES) as u32;
-    let params = DbRoceDpmParams::default().with_size(words).with_dpm_type(DbDpmType::LEGACY);
+    let size = 1 + u32::from(wqe.size()) * (ELEMENT_BYTES / WORD_BYTES) as u32;
+    let params = DbRoceDpmParams::default().with_size(size).with_dpm_type(DbDpmType::LEGACY);
     burst.push(header(producer, params));
     wqe.elements(
         previous_size,
         #[inline(always)]
         |element| {
-            let [low, high]: [u64; 2] = transmute!(element);
+            let [low, high] = words(element);
             burst.push(low.swap_bytes().to_ne_bytes());
             burst.push(high.swap_bytes().to_ne_bytes());
         },

@@ -10,9 +10,11 @@ use crate::dma::shuffle::Shuffle;
 #[inline(always)]
 pub fn write_to_ring(ring: &mut RingWriter, data: &[u8], shuffle: impl Shuffle) {
     let (elements, rest) = data.as_chunks::<ELEMENT_BYTES>();
-    for element in elements {
-        ring.push_data(shuffle.reverse_words(*element));
-    }
+    ring.extend(
+        elements,
+        #[inline(always)]
+        |element| shuffle.reverse_words(element),
+    );
     if !rest.is_empty() {
         let [low, high] = match rest.first_chunk() {
             Some(word) => [u64::from_le_bytes(*word), partial_word(rest)],

@@ -3,36 +3,34 @@
 
 use std::sync::Arc;
 
+use qedr_hsi::RdmaSqWqeFlags;
 use rdma_core_sys::verbs::ibv_wc_opcode;
 
-use crate::error::{Error, Refusal, Result};
-use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use crate::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
+use crate::dma::{Cycle, CycleView};
+use crate::error::{Refusal, Result};
+use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use crate::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64};
 
 /// One poster and one poller at a time. Counts wrap as the NIC's do.
 pub struct Ledger<Entry> {
     posted: AtomicU16,
     completed: AtomicU16,
     pub qp_num: u32,
-    /// A power of two of them, so that a count's low bits are its index.
-    entries: Box<[Entry]>,
+    entries: Cycle<Entry>,
 }
 
 impl<Entry: Default> Ledger<Entry> {
     pub fn new(depth: u16, qp_num: u32) -> Result<Arc<Self>> {
-        let length = usize::from(depth).next_power_of_two();
-        let mut entries = Vec::new();
-        entries.try_reserve_exact(length).map_err(|_| Error::no_memory("out of memory"))?;
-        entries.resize_with(length, Entry::default);
+        let entries = Cycle::new(depth)?;
         let [posted, completed] = [0, 0].map(AtomicU16::new);
-        Ok(Arc::new(Self { posted, completed, qp_num, entries: entries.into() }))
+        Ok(Arc::new(Self { posted, completed, qp_num, entries }))
     }
 }
 
 impl<Entry> Ledger<Entry> {
     #[inline(always)]
     pub fn entries(&self) -> Entries<'_, Entry> {
-        Entries(&self.entries)
+        Entries { slots: self.entries.view(), qp_num: self.qp_num }
     }
 
     /// For the poster: requests posted, and requests completed.
@@ -44,7 +42,17 @@ impl<Entry> Ledger<Entry> {
     /// For the poller: the same.
     #[inline(always)]
     pub fn counts_for_poller(&self) -> (u16, u16) {
-        (self.posted.load(Acquire), self.completed.load(Relaxed))
+        (self.posted(), self.completed())
+    }
+
+    #[inline(always)]
+    pub fn completed(&self) -> u16 {
+        self.completed.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn posted(&self) -> u16 {
+        self.posted.load(Acquire)
     }
 
     /// Hands entries to the poller. This must come before the NIC hears of them.
@@ -67,41 +75,45 @@ impl<Entry> Ledger<Entry> {
 }
 
 /// A ledger's entries, in a form that stays in registers through a loop.
-pub struct Entries<'a, Entry>(&'a [Entry]);
+pub struct Entries<'a, Entry> {
+    slots: CycleView<'a, Entry>,
+    pub qp_num: u32,
+}
 
 impl<'a, Entry> Entries<'a, Entry> {
     /// The entry of the request that has `count` before it.
     #[inline(always)]
-    pub fn at(&self, count: u16) -> Option<&'a Entry> {
-        self.0.get(usize::from(count) & self.0.len().wrapping_sub(1))
+    pub fn at(&self, count: u16) -> &'a Entry {
+        self.slots.at(count)
     }
 }
 
 /// How many requests a queue admits: its depth, or none while the QP's state forbids posting.
 pub struct Admission {
-    limit: AtomicU16,
+    is_open: AtomicBool,
     depth: u16,
 }
 
 impl Admission {
     pub fn closed(depth: u16) -> Self {
-        Self { limit: AtomicU16::new(0), depth }
+        Self { is_open: AtomicBool::new(false), depth }
     }
 
     pub fn set_open(&self, open: bool) {
-        self.limit.store(if open { self.depth } else { 0 }, Relaxed);
+        self.is_open.store(open, Relaxed);
     }
 
-    /// Whether there is room beside `outstanding` requests.
+    /// The count at which the queue is full, given the poster's counts.
     #[inline(always)]
-    pub fn admit(&self, outstanding: u16) -> std::result::Result<(), Refusal> {
-        match self.limit.load(Relaxed) {
-            limit if outstanding < limit => Ok(()),
-            limit => {
-                super::unlikely();
-                Err(if limit == 0 { Refusal::WrongState } else { Refusal::Full })
-            }
-        }
+    pub fn full_at(&self, (posted, completed): (u16, u16)) -> u16 {
+        if self.is_open.load(Relaxed) { completed.wrapping_add(self.depth) } else { posted }
+    }
+
+    /// Why a request at that count is refused.
+    #[inline(always)]
+    pub fn refusal(&self) -> Refusal {
+        super::unlikely();
+        if self.is_open.load(Relaxed) { Refusal::Full } else { Refusal::WrongState }
     }
 }
 
@@ -116,25 +128,23 @@ pub struct Sent {
 #[derive(Default)]
 pub struct SendEntry {
     wr_id: AtomicU64,
-    /// The length, then the opcode, then [`Self::SIGNALLED`].
+    /// From the lowest bits: the length, a byte of opcode, and the WQE's flags.
     summary: AtomicU64,
 }
 
 impl SendEntry {
-    const SIGNALLED: u64 = 1 << 63;
-
     #[inline(always)]
-    pub fn set(&self, sent: Sent, signalled: bool) {
-        let summary = u64::from(sent.length) | u64::from(sent.opcode) << 32;
+    pub fn set(&self, sent: Sent, flags: RdmaSqWqeFlags) {
+        let high = sent.opcode | u32::from(flags.bits()) << 8;
         self.wr_id.store(sent.wr_id, Relaxed);
-        self.summary.store(summary | if signalled { Self::SIGNALLED } else { 0 }, Relaxed);
+        self.summary.store(u64::from(sent.length) | u64::from(high) << 32, Relaxed);
     }
 
     /// `None` if the request was not signalled and has not `failed`.
     #[inline(always)]
     pub fn to_report(&self, failed: bool) -> Option<Sent> {
         let summary = self.summary.load(Relaxed);
-        (failed || summary & Self::SIGNALLED != 0).then(|| Sent {
+        (failed || RdmaSqWqeFlags::from_bits((summary >> 40) as u8).comp_flg()).then(|| Sent {
             wr_id: self.wr_id.load(Relaxed),
             length: summary as u32,
             opcode: u32::from((summary >> 32) as u8),
@@ -153,13 +163,15 @@ pub struct SharedLedger {
 }
 
 impl SharedLedger {
-    /// Counts a completion, unless no receive is outstanding.
+    /// Counts up to `wanted` completions, as far as receives are outstanding. Returns how many.
     #[inline(always)]
-    pub fn complete_one(&self) -> bool {
-        let next = |completed: u32| {
-            (completed != self.posted.load(Acquire)).then(|| completed.wrapping_add(1))
-        };
+    pub fn complete(&self, wanted: u32) -> u32 {
+        let mut counted = 0;
         // Acquire, so that `posted` is no older than what the last poller compared with.
-        self.completed.fetch_update(crate::sync::atomic::Ordering::AcqRel, Acquire, next).is_ok()
+        let _ = self.completed.fetch_update(AcqRel, Acquire, |completed| {
+            counted = wanted.min(self.posted.load(Acquire).wrapping_sub(completed));
+            Some(completed.wrapping_add(counted))
+        });
+        counted
     }
 }

@@ -9,6 +9,7 @@ mod dpm;
 mod inline;
 mod ledger;
 pub mod pair;
+mod poll;
 pub mod receive;
 pub mod request;
 pub mod send;

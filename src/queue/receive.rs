@@ -97,7 +97,7 @@ impl ReceiveQueue {
     pub fn begin(&self, sharing: Sharing, may_be_iwarp: bool) -> impl Receiving {
         let held = self.lock.lock(sharing);
         let ledger = &*self.ledger;
-        let (posted, completed) = ledger.counts_for_poster();
+        let counts @ (posted, _) = ledger.counts_for_poster();
         let (ring, entries) = (self.ring.writer(), ledger.entries());
         Posting {
             queue: self,
@@ -106,7 +106,7 @@ impl ReceiveQueue {
             ring,
             staged: posted,
             posted,
-            completed,
+            full_at: self.admission.full_at(counts),
             may_be_iwarp,
             _held: held,
         }
@@ -120,7 +120,7 @@ struct Posting<'a> {
     ring: RingWriter<'a>,
     staged: u16,
     posted: u16,
-    completed: u16,
+    full_at: u16,
     may_be_iwarp: bool,
     _held: Held<'a>,
 }
@@ -131,8 +131,10 @@ impl Receiving for Posting<'_> {
         if sges.len() > MAX_SGES {
             return refuse(Refusal::SgeCount);
         }
-        self.queue.admission.admit(self.staged.wrapping_sub(self.completed))?;
-        self.entries.at(self.staged).ok_or(Refusal::Full)?.store(wr_id, Relaxed);
+        if self.staged == self.full_at {
+            return Err(self.queue.admission.refusal());
+        }
+        self.entries.at(self.staged).store(wr_id, Relaxed);
         match sges {
             // A WQE cannot be empty.
             [] => self.ring.push(element(&ibv_sge::default(), 1)),

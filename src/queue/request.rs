@@ -126,6 +126,29 @@ pub struct Rules {
     pub immediates: bool,
 }
 
+/// [`Rules`], with what can be worked out before a request comes.
+pub(super) struct Encoding {
+    rules: Rules,
+    /// For each combination of [`Self::SEND_FLAGS`].
+    flags: [RdmaSqWqeFlags; 8],
+    remote_srq_mask: u32,
+}
+
+impl Encoding {
+    const SEND_FLAGS: ibv_send_flags = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
+
+    pub fn new(rules: Rules) -> Self {
+        let flags = std::array::from_fn(|asked| {
+            let has = |flag| asked as ibv_send_flags & flag != 0;
+            RdmaSqWqeFlags::default()
+                .with_comp_flg(has(IBV_SEND_SIGNALED) || rules.signal_all)
+                .with_rd_fence_flg(has(IBV_SEND_FENCE))
+                .with_se_flg(has(IBV_SEND_SOLICITED))
+        });
+        Self { rules, flags, remote_srq_mask: if rules.xrc { u32::MAX } else { 0 } }
+    }
+}
+
 /// A valid request, from which nothing can fail any more.
 #[derive(Clone, Copy)]
 pub(super) struct Wqe<'a> {
@@ -140,8 +163,12 @@ pub(super) struct Wqe<'a> {
 
 impl<'a> Wqe<'a> {
     #[inline(always)]
-    pub fn new(request: &Request, payload: Payload<'a>, rules: &Rules) -> Result<Self, Refusal> {
-        let operation = request.operation;
+    pub fn new(
+        request: &Request,
+        payload: Payload<'a>,
+        encoding: &Encoding,
+    ) -> Result<Self, Refusal> {
+        let (operation, rules) = (request.operation, &encoding.rules);
         if operation.is_atomic() && !rules.atomics || operation.has_immediate() && !rules.immediates
         {
             return refuse(Refusal::OpcodeNotOffered);
@@ -163,12 +190,11 @@ impl<'a> Wqe<'a> {
         if length > MAX_MESSAGE_BYTES.into() {
             return refuse(Refusal::MessageTooLong);
         }
-        let flags = RdmaSqWqeFlags::default()
-            .with_comp_flg((request.flags & IBV_SEND_SIGNALED != 0) | rules.signal_all)
-            .with_rd_fence_flg(request.flags & IBV_SEND_FENCE != 0)
-            .with_se_flg(request.flags & IBV_SEND_SOLICITED != 0)
-            .with_inline_flg(matches!(payload, Payload::Inline([_, ..])));
-        let remote_srq = if rules.xrc { request.remote_srq } else { 0 };
+        let mut flags = encoding.flags[(request.flags & Encoding::SEND_FLAGS) as usize];
+        if let Payload::Inline([_, ..]) = payload {
+            flags = flags.with_inline_flg(true);
+        }
+        let remote_srq = request.remote_srq & encoding.remote_srq_mask;
         Ok(Self {
             wr_id: request.wr_id,
             operation,

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use qedr_hsi::{Le16, MAX_SQ_WQE_ELEMENTS, RdmaPwmVal16Data};
 
 pub use super::dpm::DpmOffer;
-use super::ledger::{Admission, Ledger, SendEntry};
-use super::request::{Payload, Request, Rules, Wqe};
+use super::dpm::EdpmParams;
+use super::ledger::{Admission, Entries, Ledger, SendEntry};
+use super::request::{Encoding, Payload, Request, Rules, Wqe};
 use super::{dpm, inline};
 use crate::dma::shuffle::Shuffle;
 use crate::dma::{Ring, RingWriter};
@@ -34,11 +35,12 @@ pub struct SendQueue {
     admission: Admission,
     previous_size: AtomicU8,
     icid: Le16,
-    rules: Rules,
+    encoding: Encoding,
     /// Payloads shorter than these may go by DPM, so zero turns a kind off.
     edpm_below: AtomicU32,
     ldpm_below: u32,
-    dpm: DpmOffer,
+    edpm_limit: Option<u16>,
+    edpm_params: EdpmParams,
     stock_doorbells: bool,
     ring: Ring,
     pub(super) ledger: Arc<Ledger<SendEntry>>,
@@ -64,10 +66,11 @@ impl SendQueue {
             admission: Admission::closed(depth),
             previous_size: AtomicU8::new(0),
             icid: setup.icid.into(),
-            rules,
+            encoding: Encoding::new(rules),
             edpm_below: AtomicU32::new(below(dpm.edpm_limit)),
             ldpm_below: below(dpm.ldpm_limit),
-            dpm,
+            edpm_limit: dpm.edpm_limit,
+            edpm_params: EdpmParams::new(dpm.always_ack),
             stock_doorbells: setup.stock_doorbells,
             ring,
             ledger: Ledger::new(depth, setup.qp_num)?,
@@ -80,7 +83,7 @@ impl SendQueue {
 
     /// EDPM does not work between two QPs of one port.
     pub fn set_loopback(&self, loopback: bool) {
-        self.edpm_below.store(below(self.dpm.edpm_limit.filter(|_| !loopback)), Relaxed);
+        self.edpm_below.store(below(self.edpm_limit.filter(|_| !loopback)), Relaxed);
     }
 
     pub(super) fn set_open(&self, open: bool) {
@@ -101,37 +104,57 @@ impl SendQueue {
         RdmaPwmVal16Data { icid: self.icid, value: count.into() }
     }
 
+    /// Posts one request, by the fastest doorbell that it can take.
+    #[inline(always)]
+    pub fn post_alone(
+        &self,
+        request: &Request,
+        payload: Payload,
+        shuffle: impl Shuffle,
+        sharing: Sharing,
+    ) -> Result<(), Refusal> {
+        let wqe = Wqe::new(request, payload, &self.encoding)?;
+        let (_held, mut posting) = self.begin(sharing);
+        posting.post_wqe(&wqe, shuffle, sharing)
+    }
+
     /// The lock must be held until the posting is done.
     #[inline(always)]
     pub fn begin(&self, sharing: Sharing) -> (Held<'_>, Posting<'_>) {
         let held = self.lock.lock(sharing);
-        let (posted, completed) = self.ledger.counts_for_poster();
+        let ledger = &*self.ledger;
+        let counts @ (posted, completed) = ledger.counts_for_poster();
         let previous_size = self.previous_size.load(Relaxed);
         let posting = Posting {
             queue: self,
-            ledger: &self.ledger,
+            ledger,
+            entries: ledger.entries(),
             ring: self.ring.writer(),
             staged: posted,
             last_size: previous_size,
             posted,
-            completed,
+            full_at: self.admission.full_at(counts),
+            was_idle: posted == completed,
             previous_size,
         };
         (held, posting)
     }
 }
 
-/// Requests that are in the ring but that nobody knows of yet. Dropping it forgets them.
+/// Requests that are in the ring but that nobody knows of yet. Dropping it forgets them, and
+/// must follow any of the ways to post them.
 pub struct Posting<'a> {
     queue: &'a SendQueue,
     ledger: &'a Ledger<SendEntry>,
+    entries: Entries<'a, SendEntry>,
     ring: RingWriter<'a>,
     /// The count and the last WQE's size, with the staged requests.
     staged: u16,
     last_size: u8,
     /// The queue as it was at the start.
     posted: u16,
-    completed: u16,
+    full_at: u16,
+    was_idle: bool,
     previous_size: u8,
 }
 
@@ -144,22 +167,31 @@ impl Posting<'_> {
         payload: Payload,
         shuffle: impl Shuffle,
     ) -> Result<(), Refusal> {
-        self.write(&Wqe::new(request, payload, &self.queue.rules)?, shuffle)
+        self.write(&Wqe::new(request, payload, &self.queue.encoding)?, shuffle)
     }
 
     /// Posts one request, when none is staged, by the fastest doorbell that it can take.
     #[inline(always)]
     pub fn post_alone(
-        mut self,
+        &mut self,
         request: &Request,
         payload: Payload,
         shuffle: impl Shuffle,
         sharing: Sharing,
     ) -> Result<(), Refusal> {
-        let wqe = Wqe::new(request, payload, &self.queue.rules)?;
-        self.write(&wqe, shuffle)?;
+        self.post_wqe(&Wqe::new(request, payload, &self.queue.encoding)?, shuffle, sharing)
+    }
+
+    #[inline(always)]
+    fn post_wqe(
+        &mut self,
+        wqe: &Wqe,
+        shuffle: impl Shuffle,
+        sharing: Sharing,
+    ) -> Result<(), Refusal> {
+        self.write(wqe, shuffle)?;
         self.commit();
-        if !self.burst(&wqe, sharing) {
+        if !self.burst(wqe, sharing) {
             self.ring_doorbell();
         }
         Ok(())
@@ -174,9 +206,9 @@ impl Posting<'_> {
 
     /// Posts what is staged, the first request by DPM if it can go that way.
     #[cold]
-    pub fn post_with_head(self, head: &Request, payload: Payload) {
+    pub fn post_with_head(&self, head: &Request, payload: Payload) {
         self.commit();
-        let wqe = Wqe::new(head, payload, &self.queue.rules);
+        let wqe = Wqe::new(head, payload, &self.queue.encoding);
         let burst = wqe.is_ok_and(|wqe| self.burst(&wqe, Sharing::Threads));
         if !burst || self.staged != self.posted.wrapping_add(1) {
             self.ring_doorbell();
@@ -185,7 +217,7 @@ impl Posting<'_> {
 
     /// Posts what is staged, with one plain doorbell.
     #[inline(always)]
-    pub fn post(self) {
+    pub fn post(&self) {
         if self.staged != self.posted {
             self.commit();
             self.ring_doorbell();
@@ -194,18 +226,21 @@ impl Posting<'_> {
 
     #[inline(always)]
     fn write(&mut self, wqe: &Wqe, shuffle: impl Shuffle) -> Result<(), Refusal> {
-        self.queue.admission.admit(self.staged.wrapping_sub(self.completed))?;
-        let entry = self.ledger.entries().at(self.staged).ok_or(Refusal::Full)?;
-        entry.set(wqe.completion(), wqe.flags.comp_flg());
-        let ring = &mut self.ring;
+        if self.staged == self.full_at {
+            return Err(self.queue.admission.refusal());
+        }
+        self.entries.at(self.staged).set(wqe.completion(), wqe.flags);
+        // A copy stays in registers even if `self` is in memory.
+        let mut ring = self.ring;
         wqe.elements(
             self.last_size,
             #[inline(always)]
             |element| ring.push(element),
         );
         if let Payload::Inline(data) = wqe.payload {
-            inline::write_to_ring(ring, data, shuffle);
+            inline::write_to_ring(&mut ring, data, shuffle);
         }
+        self.ring = ring;
         self.last_size = wqe.size();
         self.staged = self.staged.wrapping_add(1);
         Ok(())
@@ -228,7 +263,7 @@ impl Posting<'_> {
     #[inline(always)]
     fn burst(&self, wqe: &Wqe, sharing: Sharing) -> bool {
         let queue = self.queue;
-        if self.posted != self.completed {
+        if !self.was_idle {
             return false;
         }
         let below = match wqe.payload {
@@ -242,9 +277,7 @@ impl Posting<'_> {
         let producer = queue.producer(self.posted.wrapping_add(1));
         queue.doorbell.prepare(producer);
         match wqe.payload {
-            Payload::Inline(data) => {
-                dpm::enhanced(burst, producer, wqe, data, queue.dpm.always_ack)
-            }
+            Payload::Inline(data) => dpm::enhanced(burst, producer, wqe, data, &queue.edpm_params),
             Payload::Sges(_) => dpm::legacy(burst, producer, wqe, self.previous_size),
         }
         true

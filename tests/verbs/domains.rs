@@ -86,7 +86,7 @@ fn a_thread_domain_keeps_a_window_of_its_own_while_one_is_left() {
         drop(first);
         send_in_new_domain(());
     });
-    for (emulated, expected) in [(ours(), [2, 1, 0, 2]), (like_stock(), [0; 4])] {
+    for (emulated, expected) in [(ours(), [1, 0, 2, 1]), (like_stock(), [0; 4])] {
         let outcome = emulated.flags(["--dpm-windows", "3"]).recorded().call(&body, ()).passed();
         let edpms = outcome.records.iter().filter(|record| record.kind == RecordKind::Edpm);
         assert_eq!(edpms.map(|burst| burst.offset / 1024).collect::<Vec<_>>(), expected);

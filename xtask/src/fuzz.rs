@@ -9,7 +9,7 @@ use xshell::{Cmd, Shell, cmd};
 use crate::packages;
 
 const CARGO_FUZZ: &str = "cargo-fuzz@0.13";
-const DECODER: &str = "src/queue/decode.rs";
+const DECODER: &[&str] = &["src/queue/decode.rs", "src/queue/poll.rs"];
 
 #[derive(clap::Args, Default)]
 pub struct Options {
@@ -79,13 +79,13 @@ fn check_coverage(sh: &Shell, work: PathBuf) -> Result<()> {
     cmd!(sh, "{tools}/bin/llvm-profdata merge {raw} --output {profile}").run()?;
     let report = cmd!(
         sh,
-        "{tools}/bin/llvm-cov export --summary-only --instr-profile {profile} {program} {DECODER}"
+        "{tools}/bin/llvm-cov export --summary-only --instr-profile {profile} {program} {DECODER...}"
     );
     let report: Value = serde_json::from_str(&report.read()?)?;
     for kind in ["branches", "regions"] {
         let totals = &report["data"][0]["totals"][kind];
         let (covered, count) = (&totals["covered"], &totals["count"]);
-        println!("{DECODER}: {covered} of {count} {kind}");
+        println!("The decoder: {covered} of {count} {kind}");
         ensure!(count.as_u64() > Some(0) && covered == count, "the corpus misses some {kind}");
     }
     Ok(())

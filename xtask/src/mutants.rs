@@ -52,8 +52,8 @@ const MUTANTS: &[Mutant] = &[
         bug: "the toggle does not flip at the end of a CQ",
         suite: Suite::Properties,
         file: "src/dma/cq_ring.rs",
-        right: "(address - self.ring.pages.bytes()) ^ 1",
-        wrong: "address - self.ring.pages.bytes()",
+        right: "toggle: self.toggle ^ 1",
+        wrong: "toggle: self.toggle",
     },
     Mutant {
         bug: "a handle's generation is not checked",
@@ -73,8 +73,8 @@ const MUTANTS: &[Mutant] = &[
         bug: "a queue admits one request too many",
         suite: Suite::Properties,
         file: "src/queue/ledger.rs",
-        right: "if open { self.depth }",
-        wrong: "if open { self.depth + 1 }",
+        right: "completed.wrapping_add(self.depth)",
+        wrong: "completed.wrapping_add(self.depth + 1)",
     },
     Mutant {
         bug: "a CQ doorbell is deferred past the slack",
@@ -114,9 +114,9 @@ const MUTANTS: &[Mutant] = &[
     Mutant {
         bug: "a long burst has no fences inside it",
         suite: Suite::Fences,
-        file: "src/mmio/window.rs",
-        right: "match transfer_bytes / WORD_BYTES",
-        wrong: "match transfer_bytes * WORD_BYTES",
+        file: "src/mmio/burst.rs",
+        right: "&& self.written > 0",
+        wrong: "&& self.written > 40",
     },
 ];
 

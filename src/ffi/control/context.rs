@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::ffi::loader::{Library, library};
 use crate::ffi::{created, status};
 use crate::log::{self, Level};
-use crate::mmio::{Doorbell, DoorbellPage, Record, Register, Word};
+use crate::mmio::{Doorbell, DoorbellPage, Record, Register, TRANSFER_BYTES, Word};
 use crate::queue::MAX_DEPTH;
 use crate::queue::send::DpmOffer;
 use crate::settings::Settings;
@@ -61,6 +61,8 @@ impl Context {
             false => (QEDR_LDPM_MAX_SIZE as u16, QEDR_EDPM_TRANS_SIZE as u8, 0),
         };
         let edpm_limit = if edpm_limit == 0 { MAX_INLINE_ROCE as u16 } else { edpm_limit };
+        // Our bursts have their fences at fixed places.
+        let dpm = settings.dpm && usize::from(transfer_bytes).is_multiple_of(TRANSFER_BYTES);
         let edpm = !iwarp && offers(QEDR_DPM_TYPE_ROCE_ENHANCED);
         let ldpm =
             offers(if iwarp { QEDR_DPM_TYPE_IWARP_LEGACY } else { QEDR_DPM_TYPE_ROCE_LEGACY });
@@ -70,13 +72,13 @@ impl Context {
         let depth = |kernel_limit: u32| kernel_limit.min(MAX_DEPTH.into());
         Ok(Self {
             device,
-            page: DoorbellPage::new(pages, windows, transfer_bytes.into()),
+            page: DoorbellPage::new(pages, windows),
             iwarp,
             stock_doorbells: settings.stock_doorbells,
             vector: Vector::detect(),
             dpm: DpmOffer {
-                edpm_limit: (settings.dpm && edpm).then_some(edpm_limit),
-                ldpm_limit: (settings.dpm && ldpm).then_some(ldpm_limit),
+                edpm_limit: (dpm && edpm).then_some(edpm_limit),
+                ldpm_limit: (dpm && ldpm).then_some(ldpm_limit),
                 always_ack: offers(QEDR_DPM_TYPE_ROCE_EDPM_MODE),
             },
             max_send_wr: depth(kernel.max_send_wr),

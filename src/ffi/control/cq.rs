@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::ffi::data::Cq;
 use crate::ffi::object::{Blank, Body};
 use crate::ffi::{created, status};
-use crate::queue::completion::{CompletionQueue, SLACK};
+use crate::queue::completion::{CompletionQueue, LEAST_SLACK, SLACK};
 use crate::sync::Sharing;
 
 /// The fields that a plain `ibv_wc` has.
@@ -72,8 +72,9 @@ unsafe fn create(
 
         let ours = Context::of(context);
         let depth = checked_depth(ours, (*wanted).cqe)?;
-        let slack = if ours.stock_doorbells { 0 } else { SLACK.min(ours.max_cqe - depth) };
-        let ring = CqRing::new(depth + slack + 1)?;
+        let most_slack = if ours.stock_doorbells { 0 } else { SLACK.min(ours.max_cqe - depth) };
+        let ring = CqRing::new(depth + most_slack.min(LEAST_SLACK) + 1)?;
+        let slack = most_slack.min(ring.slots() - 1 - depth);
 
         let blank = Blank::<Cq>::new()?;
         let mut command = Command::<ib_uverbs_create_cq, qedr_create_cq_ureq>::default();

@@ -21,14 +21,14 @@ type QpEx = *mut ibv_qp_ex;
 pub(super) struct Batching {
     held: Option<Held<'static>>,
     batch: Batch<'static>,
-    /// Stages the last request and starts another.
-    add: unsafe fn(QpEx, &Operation),
+    stage_latest: unsafe extern "C" fn(QpEx),
 }
 
 impl Batching {
     pub fn new(options: &QpOptions) -> Self {
-        let add = if options.vector.is_some() { vector::add } else { portable::add };
-        Self { held: None, batch: Batch::default(), add }
+        let stage_latest =
+            if options.vector.is_some() { vector::stage_latest } else { portable::stage_latest };
+        Self { held: None, batch: Batch::default(), stage_latest }
     }
 }
 
@@ -65,15 +65,21 @@ macro_rules! variant {
             use super::*;
 
             $(#[$features])?
-            pub unsafe fn add(qp: QpEx, operation: &Operation) {
+            #[inline(never)]
+            pub unsafe extern "C" fn stage_latest(qp: QpEx) {
                 // SAFETY: the verb's contract, and `Batching::new` chose what this CPU can run.
-                unsafe { batch(qp).add(request(qp, *operation), $shuffle) }
+                unsafe { batch(qp).stage_latest($shuffle) }
             }
 
             $(#[$features])?
             pub unsafe extern "C" fn complete<const LOCKED: bool>(qp: QpEx) -> c_int {
                 // SAFETY: the verb's contract, and `install` chose what this CPU can run.
-                unsafe { super::complete(qp, $shuffle, Sharing::new(LOCKED)) }
+                unsafe {
+                    if batch(qp).is_list() {
+                        stage_latest(qp);
+                    }
+                    super::complete(qp, $shuffle, Sharing::new(LOCKED))
+                }
             }
         }
     };
@@ -137,14 +143,12 @@ unsafe fn request(qp: QpEx, operation: Operation) -> Request {
 macro_rules! builders {
     ($($name:ident($($argument:ident: $type:ty),*) => $operation:expr;)*) => {$(
         unsafe extern "C" fn $name(qp: QpEx $(, $argument: $type)*) {
-            let operation = $operation;
             // SAFETY: the verb's contract.
             unsafe {
-                if batch(qp).is_empty() {
-                    batch(qp).add(request(qp, operation), Portable);
-                } else {
-                    ((*batching(qp)).add)(qp, &operation);
+                if !batch(qp).is_empty() {
+                    ((*batching(qp)).stage_latest)(qp);
                 }
+                batch(qp).add(request(qp, $operation));
             }
         }
     )*};

@@ -82,7 +82,12 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, completions: *mut
     // SAFETY: the verb's contract.
     unsafe {
         let ours = Cq::of(cq);
-        if ours.queue.is_empty() { 0 } else { (ours.poll)(cq, room, completions) }
+        if ours.queue.is_empty() {
+            return 0;
+        }
+        // A program that spins finds most polls empty.
+        crate::queue::unlikely();
+        (ours.poll)(cq, room, completions)
     }
 }
 

@@ -1,6 +1,7 @@
 //! `ibv_post_recv` and `ibv_post_srq_recv`, and the SRQ object.
 
 use std::ffi::c_int;
+use std::slice;
 use std::sync::Arc;
 
 use rdma_core_sys::provider;
@@ -9,7 +10,7 @@ use rdma_core_sys::verbs::{ibv_qp, ibv_recv_wr, ibv_srq};
 use super::{Qp, accept, refuse_at, sges};
 use crate::error::Refusal;
 use crate::ffi::object::Body;
-use crate::queue::receive::Receiving;
+use crate::queue::receive::{ReceiveQueue, Receiving};
 use crate::queue::shared_receive::SharedReceiveQueue;
 use crate::sync::Sharing;
 
@@ -24,13 +25,44 @@ pub unsafe extern "C" fn post_recv(qp: *mut ibv_qp, wr: Wr, bad: *mut Wr) -> c_i
 /// `unusual` is iWARP, or a doorbell for each receive.
 pub(super) fn entry(sharing: Sharing, unusual: bool) -> Entry {
     match (sharing, unusual) {
-        (Sharing::Threads, false) => post_to_qp::<true, false>,
-        (Sharing::OneThread, false) => post_to_qp::<false, false>,
+        (Sharing::Threads, false) => post_usual::<true>,
+        (Sharing::OneThread, false) => post_usual::<false>,
         (Sharing::Threads, true) => post_to_qp::<true, true>,
         (Sharing::OneThread, true) => post_to_qp::<false, true>,
     }
 }
 
+/// A lone receive with one SGE needs no loop, and so no registers saved. A refusal changes
+/// nothing, so the general path can meet it again and report it.
+unsafe extern "C" fn post_usual<const LOCKED: bool>(
+    qp: *mut ibv_qp,
+    wr: Wr,
+    bad: *mut Wr,
+) -> c_int {
+    // SAFETY: the verb's contract.
+    unsafe {
+        if let Some(request) = wr.as_ref()
+            && request.next.is_null()
+            && request.num_sge == 1
+            && let Some(sge) = request.sg_list.as_ref()
+            && let Some(queue) = receive_queue(Qp::of(qp))
+        {
+            let mut posting = queue.begin(Sharing::new(LOCKED), false);
+            if posting.stage(request.wr_id, slice::from_ref(sge)).is_ok() {
+                posting.post();
+                return accept(bad);
+            }
+        }
+        post_to_qp::<LOCKED, false>(qp, wr, bad)
+    }
+}
+
+#[inline(always)]
+fn receive_queue(qp: &Qp) -> Option<&ReceiveQueue> {
+    qp.pair.as_ref()?.receive.as_ref()
+}
+
+#[inline(never)]
 unsafe extern "C" fn post_to_qp<const LOCKED: bool, const UNUSUAL: bool>(
     qp: *mut ibv_qp,
     wr: Wr,
@@ -40,7 +72,7 @@ unsafe extern "C" fn post_to_qp<const LOCKED: bool, const UNUSUAL: bool>(
     // SAFETY: the verb's contract.
     unsafe {
         let qp = Qp::of(qp);
-        let Some(queue) = qp.pair.as_ref().and_then(|pair| pair.receive.as_ref()) else {
+        let Some(queue) = receive_queue(qp) else {
             return refuse_at(VERB, wr, bad, Refusal::NoQueue);
         };
         let one_by_one = UNUSUAL && qp.options.stock_doorbells;
@@ -106,11 +138,16 @@ unsafe fn post_list(
     unsafe {
         let outcome = loop {
             let Some(request) = wr.as_ref() else { break Ok(()) };
-            let staged = match sges(request.sg_list, request.num_sge as usize) {
+            let staged = match (request.num_sge, request.sg_list.is_null()) {
                 // The usual case, with the loop over the SGEs folded away.
-                Ok([only]) => posting.stage(request.wr_id, std::slice::from_ref(only)),
-                Ok(sges) => posting.stage(request.wr_id, sges),
-                Err(refusal) => Err(refusal),
+                (1, false) => posting.stage(request.wr_id, slice::from_ref(&*request.sg_list)),
+                (count, _) => {
+                    crate::queue::unlikely();
+                    match sges(request.sg_list, count as usize) {
+                        Ok(sges) => posting.stage(request.wr_id, sges),
+                        Err(refusal) => Err(refusal),
+                    }
+                }
             };
             if staged.is_err() {
                 break staged;

@@ -1,14 +1,15 @@
 //! `ibv_post_send`.
 
 use std::ffi::c_int;
+use std::hint::assert_unchecked;
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use qedr_hsi::{Be32, MAX_INLINE_ROCE};
+use qedr_hsi::{Be32, ELEMENT_BYTES, MAX_INLINE_ROCE};
 use rdma_core_sys::verbs::*;
 use zerocopy::transmute;
 
-use super::{Qp, QpOptions, accept, inline_bytes, refuse_at, sges};
+use super::{Qp, QpOptions, accept, array, refuse_at, sges};
 use crate::dma::shuffle::{Portable, Shuffle, Vector};
 use crate::error::Refusal;
 use crate::ffi::object::Body;
@@ -23,6 +24,9 @@ pub(super) type Entry = unsafe extern "C" fn(*mut ibv_qp, Wr, *mut Wr) -> c_int;
 type Scratch = MaybeUninit<[u8; MAX_INLINE_ROCE]>;
 
 const VERB: &str = "ibv_post_send";
+/// Bounds on inline data. What fits one element needs no loop.
+const SHORT: usize = ELEMENT_BYTES;
+const LONG: usize = MAX_INLINE_ROCE;
 
 pub unsafe extern "C" fn post_send(qp: *mut ibv_qp, wr: Wr, bad: *mut Wr) -> c_int {
     // SAFETY: the verb's contract, and `entry` chose a variant that this CPU can run.
@@ -51,14 +55,17 @@ macro_rules! variant {
                 // SAFETY: the verb's contract.
                 unsafe {
                     let Some(first) = wr.as_ref() else { return accept(bad) };
-                    if !first.next.is_null() || first.num_sge != 1 {
+                    let (true, 1, Some(sge)) = (first.next.is_null(), first.num_sge, first.sg_list.as_ref()) else {
                         return list::<LOCKED>(qp, wr, bad);
-                    }
-                    match (first.opcode, first.send_flags & IBV_SEND_INLINE != 0) {
-                        (IBV_WR_RDMA_WRITE, false) => lone::<LOCKED, IBV_WR_RDMA_WRITE, false>(qp, wr, bad),
-                        (IBV_WR_RDMA_WRITE, true) => lone::<LOCKED, IBV_WR_RDMA_WRITE, true>(qp, wr, bad),
-                        (IBV_WR_SEND, false) => lone::<LOCKED, IBV_WR_SEND, false>(qp, wr, bad),
-                        (IBV_WR_SEND, true) => lone::<LOCKED, IBV_WR_SEND, true>(qp, wr, bad),
+                    };
+                    let inline = first.send_flags & IBV_SEND_INLINE != 0;
+                    match (first.opcode, inline, sge.length as usize) {
+                        (IBV_WR_RDMA_WRITE, false, _) => lone::<LOCKED, IBV_WR_RDMA_WRITE, 0>(qp, wr, bad),
+                        (IBV_WR_RDMA_WRITE, true, 1..=SHORT) => lone::<LOCKED, IBV_WR_RDMA_WRITE, SHORT>(qp, wr, bad),
+                        (IBV_WR_RDMA_WRITE, true, _) => lone::<LOCKED, IBV_WR_RDMA_WRITE, LONG>(qp, wr, bad),
+                        (IBV_WR_SEND, false, _) => lone::<LOCKED, IBV_WR_SEND, 0>(qp, wr, bad),
+                        (IBV_WR_SEND, true, 1..=SHORT) => lone::<LOCKED, IBV_WR_SEND, SHORT>(qp, wr, bad),
+                        (IBV_WR_SEND, true, _) => lone::<LOCKED, IBV_WR_SEND, LONG>(qp, wr, bad),
                         _ => list::<LOCKED>(qp, wr, bad),
                     }
                 }
@@ -66,14 +73,19 @@ macro_rules! variant {
 
             $(#[$features])?
             #[inline(never)]
-            unsafe extern "C" fn lone<const LOCKED: bool, const OPCODE: u32, const INLINE: bool>(
+            unsafe extern "C" fn lone<const LOCKED: bool, const OPCODE: u32, const INLINE: usize>(
                 qp: *mut ibv_qp,
                 wr: Wr,
                 bad: *mut Wr,
             ) -> c_int {
                 let shape = Shape { opcode: OPCODE, sges: 1, inline: INLINE };
                 // SAFETY: the verb's contract, and `entry` saw that the request has this shape.
-                unsafe { post_lone(qp, wr, bad, shape, Sharing::new(LOCKED), $shuffle) }
+                unsafe {
+                    let sge = (*wr).sg_list;
+                    assert_unchecked(!sge.is_null());
+                    assert_unchecked(INLINE != SHORT || matches!((*sge).length as usize, 1..=SHORT));
+                    post_lone(qp, wr, bad, shape, Sharing::new(LOCKED), $shuffle)
+                }
             }
 
             $(#[$features])?
@@ -106,17 +118,26 @@ variant!(
 );
 
 /// The fields of a request that decide which of the others are read.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 struct Shape {
     opcode: ibv_wr_opcode,
     sges: c_int,
-    inline: bool,
+    /// The most bytes in each inline SGE, or 0 if the request is not inline.
+    inline: usize,
 }
 
 impl Shape {
     #[inline(always)]
     fn of(wr: &ibv_send_wr) -> Self {
-        Self { opcode: wr.opcode, sges: wr.num_sge, inline: wr.send_flags & IBV_SEND_INLINE != 0 }
+        let inline = if wr.send_flags & IBV_SEND_INLINE != 0 { LONG } else { 0 };
+        Self { opcode: wr.opcode, sges: wr.num_sge, inline }
+    }
+
+    #[inline(always)]
+    fn fits(self, wr: &ibv_send_wr) -> bool {
+        wr.opcode == self.opcode
+            && wr.num_sge == self.sges
+            && (wr.send_flags & IBV_SEND_INLINE != 0) == (self.inline != 0)
     }
 }
 
@@ -141,20 +162,14 @@ unsafe fn post_lone(
     let mut scratch = Scratch::uninit();
     // SAFETY: the verb's contract.
     unsafe {
-        accept(bad);
-        let refusal = match send_queue(qp) {
-            Ok(queue) => {
-                let (_held, posting) = queue.begin(sharing);
-                let outcome = match parse(&*wr, shape, &mut scratch) {
-                    Ok((request, payload)) => {
-                        posting.post_alone(&request, payload, shuffle, sharing)
-                    }
-                    Err(refusal) => Err(refusal),
+        let refusal = match (send_queue(qp), parse(&*wr, shape, &mut scratch)) {
+            (Ok(queue), Ok((request, payload))) => {
+                let Err(refusal) = queue.post_alone(&request, payload, shuffle, sharing) else {
+                    return accept(bad);
                 };
-                let Err(refusal) = outcome else { return 0 };
                 refusal
             }
-            Err(refusal) => refusal,
+            (Err(refusal), _) | (_, Err(refusal)) => refusal,
         };
         refuse_at(VERB, wr, bad, refusal)
     }
@@ -178,10 +193,27 @@ unsafe fn post_list(
         let mut wr = head;
         let outcome = loop {
             let Some(request) = wr.as_ref() else { break Ok(()) };
-            if let Err(refusal) = stage(&mut posting, request, &mut scratch, shuffle) {
-                break Err(refusal);
+            // As for lone requests, constants fold the encoder down for the commonest shapes.
+            macro_rules! stage_run {
+                ($opcode:expr, $inline:expr) => {{
+                    let shape = Shape { opcode: $opcode, sges: 1, inline: $inline };
+                    stage_run(&mut posting, &mut wr, shape, &mut scratch, shuffle)
+                }};
             }
-            wr = request.next;
+            let staged = match Shape::of(request) {
+                Shape { opcode: IBV_WR_RDMA_WRITE, sges: 1, inline: 0 } => {
+                    stage_run!(IBV_WR_RDMA_WRITE, 0)
+                }
+                Shape { opcode: IBV_WR_RDMA_WRITE, sges: 1, .. } => {
+                    stage_run!(IBV_WR_RDMA_WRITE, LONG)
+                }
+                Shape { opcode: IBV_WR_SEND, sges: 1, inline: 0 } => stage_run!(IBV_WR_SEND, 0),
+                Shape { opcode: IBV_WR_SEND, sges: 1, .. } => stage_run!(IBV_WR_SEND, LONG),
+                shape => stage_run(&mut posting, &mut wr, shape, &mut scratch, shuffle),
+            };
+            if staged.is_err() {
+                break staged;
+            }
         };
         if posting.wants_head() {
             post_with_head(posting, &*head);
@@ -196,35 +228,26 @@ unsafe fn post_list(
     }
 }
 
+/// Stages `*next`, which has this shape, and those after it that have it too. Leaves `next` at the
+/// first request that is not staged.
 #[inline(always)]
-unsafe fn stage(
+unsafe fn stage_run(
     posting: &mut Posting,
-    wr: &ibv_send_wr,
+    next: &mut Wr,
+    shape: Shape,
     scratch: &mut Scratch,
     shuffle: impl Shuffle,
 ) -> Result<(), Refusal> {
-    macro_rules! stage_as {
-        ($shape:expr) => {{
-            // SAFETY: the verb's contract, and the request has this shape.
-            let (request, payload) = unsafe { parse(wr, $shape, scratch) }?;
-            posting.stage(&request, payload, shuffle)
-        }};
-    }
-    // As for lone requests, constants fold the encoder down for the commonest shapes.
-    match Shape::of(wr) {
-        Shape { opcode: IBV_WR_RDMA_WRITE, sges: 1, inline: false } => {
-            stage_as!(Shape { opcode: IBV_WR_RDMA_WRITE, sges: 1, inline: false })
+    // SAFETY: the verb's contract.
+    unsafe {
+        loop {
+            let (request, payload) = parse(&**next, shape, scratch)?;
+            posting.stage(&request, payload, shuffle)?;
+            *next = (**next).next;
+            if next.as_ref().is_none_or(|wr| !shape.fits(wr)) {
+                return Ok(());
+            }
         }
-        Shape { opcode: IBV_WR_RDMA_WRITE, sges: 1, inline: true } => {
-            stage_as!(Shape { opcode: IBV_WR_RDMA_WRITE, sges: 1, inline: true })
-        }
-        Shape { opcode: IBV_WR_SEND, sges: 1, inline: false } => {
-            stage_as!(Shape { opcode: IBV_WR_SEND, sges: 1, inline: false })
-        }
-        Shape { opcode: IBV_WR_SEND, sges: 1, inline: true } => {
-            stage_as!(Shape { opcode: IBV_WR_SEND, sges: 1, inline: true })
-        }
-        shape => stage_as!(shape),
     }
 }
 
@@ -251,11 +274,12 @@ unsafe fn parse<'a>(
         let remote_srq = wr.qp_type.xrc.remote_srqn;
         let request = Request { wr_id: wr.wr_id, operation, flags: wr.send_flags, remote_srq };
         let sges = sges(wr.sg_list, shape.sges as usize)?;
-        if !shape.inline || !operation.takes_inline_data() {
+        if shape.inline == 0 || !operation.takes_inline_data() {
             return Ok((request, Payload::Sges(sges)));
         }
         let bytes = |sge: &ibv_sge| {
-            inline_bytes(ptr::with_exposed_provenance(sge.addr as usize), sge.length as usize)
+            let start = ptr::with_exposed_provenance(sge.addr as usize);
+            array(start, sge.length as usize, shape.inline, Refusal::InlineTooLong)
         };
         let data = match sges {
             [only] => bytes(only)?,

@@ -16,6 +16,7 @@ use rdma_core_sys::provider::{Device, DeviceOps, Match};
 use super::control::context::alloc_context;
 use crate::error::{Error, Result};
 use crate::log::{self, Level};
+use crate::sync;
 
 const QLOGIC: u16 = 0x1077;
 const PCI_DEVICES: [u16; 12] = [
@@ -50,6 +51,15 @@ fn register() -> Result<()> {
     Error::unsupported("s390x needs special PCI stores").unless(!cfg!(target_arch = "s390x"))?;
     let library = Library::find()?;
     let library = LIBRARY.get_or_init(|| library);
+
+    // SAFETY: the name ends in NUL. The variable is one byte, which lasts as long as the process.
+    if let Some(flag) = unsafe {
+        libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr())
+            .cast::<sync::Flag>()
+            .as_ref()
+    } {
+        sync::PROCESS_HAS_ONE_THREAD.get_or_init(|| flag);
+    }
 
     let by_driver =
         Match { kind: Match::DRIVER_ID, driver_id: RDMA_DRIVER_QEDR.into(), ..Match::default() };

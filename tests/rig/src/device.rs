@@ -110,7 +110,7 @@ pub struct Bell {
 
 /// Each queue has a page to itself, so that no store hides another.
 fn page() -> Arc<DoorbellPage> {
-    DoorbellPage::new(Pages::zeroed(4096).unwrap(), 1, 64)
+    DoorbellPage::new(Pages::zeroed(4096).unwrap(), 1)
 }
 
 fn register<W: Word>(page: &Arc<DoorbellPage>, number: usize) -> (Register<W>, Memory) {
