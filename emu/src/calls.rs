@@ -25,6 +25,9 @@ fn carry_out(machine: &mut Machine, call: Call) -> Result<Value> {
         Call::Srq { cmd_fd, handle } => {
             return Ok(json!(Caller::of(machine, cmd_fd)?.srq_info(handle)?));
         }
+        Call::DoorbellPage { cmd_fd } => {
+            return Ok(json!(Caller::of(machine, cmd_fd)?.doorbell_addresses()?));
+        }
         Call::Counters => return Ok(json!(machine.bus.output.counters())),
         Call::Objects => return Ok(json!(kernel::count_objects(machine))),
         Call::FailCommand(nth) => machine.bus.faults.failing_command = nth,

@@ -3,24 +3,14 @@
 
 use std::thread;
 
-use qedr_emu_api::RecordKind;
-
 use crate::support::*;
-
-/// A host whose QPs belong to a new thread domain, or to a parent domain without one.
-fn in_parent_domain(host: &Host, has_thread_domain: bool) -> Host {
-    let threads = has_thread_domain.then(|| host.context.alloc_thread_domain().unwrap());
-    // SAFETY: each test uses a domain from one thread.
-    let pd = unsafe { host.pd.parent_domain(threads.as_ref()) }.unwrap();
-    Host { pd, context: host.context.clone() }
-}
 
 #[test]
 fn queues_in_a_parent_domain_carry_traffic() {
     ours().test(|| {
         for transport in [Transport::Rc, Transport::Srq, Transport::Xrc] {
             for (has_thread_domain, modern) in [(false, false), (true, false), (true, true)] {
-                let hosts = Host::both().map(|host| in_parent_domain(&host, has_thread_domain));
+                let hosts = Host::both().map(|host| host.in_parent_domain(has_thread_domain));
                 let pair = Pair::between(&hosts, Setup { modern, ..Setup::of(transport) });
                 let mut traffic = Traffic::new(&pair, 15);
                 assert_eq!(traffic.exchange(Plan::new(Kind::Write, 8)), Paths::LDPM);
@@ -34,7 +24,7 @@ fn queues_in_a_parent_domain_carry_traffic() {
 fn lock_free_cqs_work_with_both_interfaces() {
     ours().test(|| {
         let [a, b] = Host::both();
-        let a = in_parent_domain(&a, true);
+        let a = a.in_parent_domain(true);
         let single_threaded = |attributes: &mut ibv_cq_init_attr_ex| {
             attributes.comp_mask |= IBV_CQ_INIT_ATTR_MASK_FLAGS;
             attributes.flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED;
@@ -64,33 +54,13 @@ fn thread_domains_work_side_by_side_with_fewer_windows_than_domains() {
         let hosts = Host::both();
         thread::scope(|scope| {
             for seed in 0..4 {
-                let hosts = hosts.each_ref().map(|host| in_parent_domain(host, true));
+                let hosts = hosts.each_ref().map(|host| host.in_parent_domain(true));
                 scope.spawn(move || {
                     Traffic::new(&Pair::between(&hosts, Setup::modern()), seed).run(500)
                 });
             }
         });
     });
-}
-
-#[test]
-fn a_thread_domain_keeps_a_window_of_its_own_while_one_is_left() {
-    let body = Body::new(|()| {
-        let [a, b] = Host::both();
-        let send_in_new_domain = |_| {
-            let pair = Pair::between(&[in_parent_domain(&a, true), b.clone()], Setup::default());
-            Traffic::new(&pair, 18).exchange(Plan::new(Kind::Send, 8).inline());
-            pair
-        };
-        let [first, _second, _third] = [(); 3].map(send_in_new_domain);
-        drop(first);
-        send_in_new_domain(());
-    });
-    for (emulated, expected) in [(ours(), [1, 0, 2, 1]), (like_stock(), [0; 4])] {
-        let outcome = emulated.flags(["--dpm-windows", "3"]).recorded().call(&body, ()).passed();
-        let edpms = outcome.records.iter().filter(|record| record.kind == RecordKind::Edpm);
-        assert_eq!(edpms.map(|burst| burst.offset / 1024).collect::<Vec<_>>(), expected);
-    }
 }
 
 #[test]

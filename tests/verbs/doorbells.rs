@@ -41,7 +41,7 @@ fn an_unarmed_cq_rings_eight_times_less_and_still_holds_its_depth() {
     let [default, _, stock] = counts(|| {
         let hosts = Host::both();
         // Each is at an edge of a ring's last page, with and without the slack.
-        [1, 95, 96, 127, 128].map(|cq_depth| {
+        [1, 95, 119, 120, 127, 128].map(|cq_depth| {
             let pair = Pair::between(&hosts, Setup { cq_depth, depth: 128, ..Setup::default() });
             let mut ring = CqRing::of(&pair.a.send_cq);
             let mut post = |id| {
@@ -57,7 +57,7 @@ fn an_unarmed_cq_rings_eight_times_less_and_still_holds_its_depth() {
             pair
         })
     });
-    assert_eq!(stock.cq_doorbells, 5 * 150);
+    assert_eq!(stock.cq_doorbells, 6 * 150);
     assert!(default.cq_doorbells * 8 <= stock.cq_doorbells, "{default:?}");
 }
 

@@ -125,7 +125,7 @@ impl Suite {
         Ok(match self {
             Self::Properties => cmd!(sh, "cargo test --package qedr-rig --test properties"),
             Self::Loom => crate::check::with_loom(sh, "test")?,
-            Self::Fences => cmd!(sh, "cargo test --package qedr-tests --test fences"),
+            Self::Fences => cmd!(sh, "cargo test --package qedr-tests --test verbs"),
         })
     }
 
@@ -137,6 +137,7 @@ impl Suite {
         self.command(sh)?.arg("--no-run").quiet().ignore_stderr().run()?;
         Ok(self
             .command(sh)?
+            .args(matches!(self, Self::Fences).then_some("fences::"))
             .env("PROPTEST_MAX_SHRINK_ITERS", "0")
             .ignore_status()
             .output()?

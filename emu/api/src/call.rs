@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::RawFd;
 
 use serde::de::DeserializeOwned;
@@ -69,6 +70,7 @@ pub enum Call {
     Cq { cmd_fd: RawFd, handle: u32 },
     Qp { cmd_fd: RawFd, handle: u32 },
     Srq { cmd_fd: RawFd, handle: u32 },
+    DoorbellPage { cmd_fd: RawFd },
     Counters,
     Objects,
     FailCommand(u64),
@@ -89,6 +91,11 @@ pub fn qp(cmd_fd: RawFd, handle: u32) -> io::Result<QpInfo> {
 
 pub fn srq(cmd_fd: RawFd, handle: u32) -> io::Result<SrqInfo> {
     call(&Call::Srq { cmd_fd, handle })
+}
+
+/// The addresses at which the provider mapped the context's doorbell page.
+pub fn doorbell_page(cmd_fd: RawFd) -> io::Result<Range<u64>> {
+    call(&Call::DoorbellPage { cmd_fd })
 }
 
 /// This process's counts so far, over all its NICs.

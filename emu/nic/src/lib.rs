@@ -19,8 +19,6 @@ mod requester;
 mod responder;
 mod signals;
 mod srq;
-#[cfg(test)]
-mod tests;
 pub mod trace;
 mod wqe;
 

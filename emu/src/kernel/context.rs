@@ -1,5 +1,6 @@
 //! A user context: what it is told about the NIC, its mappings, and its end.
 
+use std::ops::Range;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
@@ -128,6 +129,10 @@ impl Caller<'_> {
         let address = memory::map_pages(length, true)?;
         self.nic().set_record(queue, address);
         Ok(address)
+    }
+
+    pub fn doorbell_addresses(&mut self) -> Result<Range<u64>> {
+        trap::addresses(self.nic_index(), self.page()?).ok_or(Errno::ENOENT)
     }
 
     fn recorded_queue(&mut self, key: u64) -> Option<Recorded> {

@@ -33,6 +33,11 @@ pub fn watch(page: Page) {
     pages.push(page);
 }
 
+pub fn addresses(nic: usize, number: usize) -> Option<Range<u64>> {
+    let pages = lock(&PAGES);
+    Some(pages.iter().find(|page| (page.nic, page.number) == (nic, number))?.addresses.clone())
+}
+
 pub fn forget(nic: usize, number: usize) {
     lock(&PAGES).retain(|page| (page.nic, page.number) != (nic, number));
 }

@@ -14,7 +14,7 @@ pub use qedr_client::sys::*;
 pub use qedr_client::*;
 use qedr_emu_api::Counters;
 pub use qedr_tests::{Body, Emulated, Provider};
-pub use ring::{CqRing, Cqe, qp_info, recovery_record};
+pub use ring::{CqRing, Cqe, doorbell_page, qp_info, recovery_record};
 pub use traffic::{Kind, Plan, Traffic};
 
 /// How long to wait for something that must happen.

@@ -85,6 +85,15 @@ impl Host {
         [0, 1].map(Self::open)
     }
 
+    /// A host whose QPs belong to a new thread domain, or to a parent domain without one.
+    #[allow(unsafe_code)]
+    pub fn in_parent_domain(&self, has_thread_domain: bool) -> Self {
+        let threads = has_thread_domain.then(|| self.context.alloc_thread_domain().unwrap());
+        // SAFETY: each test uses a domain from one thread.
+        let pd = unsafe { self.pd.parent_domain(threads.as_ref()) }.unwrap();
+        Self { pd, context: self.context.clone() }
+    }
+
     pub fn is_stock(&self) -> bool {
         !self.context.provider().unwrap().ends_with("libqedr_rs.so")
     }

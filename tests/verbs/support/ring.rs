@@ -16,6 +16,11 @@ pub fn qp_info(qp: &Qp) -> QpInfo {
     unsafe { qedr_emu_api::qp((*qp.context().raw()).cmd_fd, (*qp.raw()).handle) }.unwrap()
 }
 
+pub fn doorbell_page(context: &Context) -> std::ops::Range<u64> {
+    // SAFETY: the context is alive.
+    qedr_emu_api::doorbell_page(unsafe { (*context.raw()).cmd_fd }).unwrap()
+}
+
 /// The producer count that the kernel would replay for a QP's SQ.
 pub fn recovery_record(qp: &Qp) -> u16 {
     let record = qp_info(qp).sq.unwrap().record.unwrap() as *const RdmaPwmVal16Data;
