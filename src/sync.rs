@@ -96,3 +96,23 @@ impl Drop for Held<'_> {
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lock_taken_with_one_thread_keeps_out_the_next() {
+        static HAS_ONE_THREAD: Flag = Flag::new(1);
+        let lock = SpinLock { process_has_one_thread: &HAS_ONE_THREAD, ..SpinLock::default() };
+        let is_free_elsewhere = || {
+            std::thread::scope(|scope| scope.spawn(|| lock.try_lock().is_some()).join().unwrap())
+        };
+        let held = lock.lock(Sharing::Threads);
+        assert!(lock.try_lock().is_none());
+        HAS_ONE_THREAD.store(0, Relaxed);
+        assert!(!is_free_elsewhere());
+        drop(held);
+        assert!(is_free_elsewhere());
+    }
+}

@@ -47,7 +47,7 @@ impl Checked {
     fn store(&mut self, offset: u32, bytes: &[u8]) {
         self.bed.store(offset, bytes);
         let (window, start) = (offset as usize / 1024, offset as usize % 1024);
-        let is_words = start < 320 && start % 8 == 0 && bytes.len() % 8 == 0;
+        let is_words = start < 320 && (start | bytes.len()).is_multiple_of(8);
         if let Some(model) = self.windows.get_mut(window).filter(|_| is_words) {
             if start == 0 || start != model.len() {
                 model.clear();

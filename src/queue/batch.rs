@@ -32,7 +32,7 @@ impl Default for Draft {
 impl Draft {
     #[inline(always)]
     fn data(&self) -> &[u8] {
-        &self.bytes[..self.length.min(MAX_INLINE_ROCE)]
+        self.bytes.get(..self.length).unwrap_or(&self.bytes)
     }
 
     #[inline(always)]

@@ -41,7 +41,8 @@ impl EdpmParams {
 
     #[inline(always)]
     fn of(&self, flags: RdmaSqWqeFlags) -> DbRoceDpmParams {
-        self.0[usize::from(flags.se_flg())][usize::from(flags.comp_flg())]
+        let index = 2 * usize::from(flags.se_flg()) + usize::from(flags.comp_flg());
+        self.0.as_flattened().get(index).copied().unwrap_or_default()
     }
 }
 

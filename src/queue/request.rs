@@ -190,7 +190,8 @@ impl<'a> Wqe<'a> {
         if length > MAX_MESSAGE_BYTES.into() {
             return refuse(Refusal::MessageTooLong);
         }
-        let mut flags = encoding.flags[(request.flags & Encoding::SEND_FLAGS) as usize];
+        let asked = (request.flags & Encoding::SEND_FLAGS) as usize;
+        let mut flags = encoding.flags.get(asked).copied().unwrap_or_default();
         if let Payload::Inline([_, ..]) = payload {
             flags = flags.with_inline_flg(true);
         }

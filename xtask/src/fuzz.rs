@@ -8,7 +8,7 @@ use xshell::{Cmd, Shell, cmd};
 
 use crate::packages;
 
-const CARGO_FUZZ: &str = "cargo-fuzz@0.13";
+const CARGO_FUZZ: &str = "cargo-fuzz@^0.13";
 const DECODER: &[&str] = &["src/queue/decode.rs", "src/queue/poll.rs"];
 
 #[derive(clap::Args, Default)]
