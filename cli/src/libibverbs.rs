@@ -6,9 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use rdma_core_sys::provider::PRIVATE_ABIS;
 use serde::Serialize;
-
-use crate::libraries::PRIVATE_ABIS;
 
 #[derive(Serialize)]
 pub struct Libibverbs {

@@ -8,9 +8,8 @@ use std::{env, io};
 
 use anyhow::{Context, Result};
 use nix::unistd::{AccessFlags, access};
+use rdma_core_sys::provider::PRIVATE_ABIS;
 
-/// The private ABI numbers of the libibverbs releases that the provider serves.
-pub const PRIVATE_ABIS: [u32; 5] = [34, 57, 59, 64, 65];
 /// libibverbs adds `-rdmavN.so` to this.
 pub const PROVIDER_STEM: &str = "libqedr_rs";
 
