@@ -61,7 +61,7 @@ pub fn test(sh: &Shell, options: &TestOptions) -> Result<()> {
     cmd!(sh, "cargo test --workspace --locked --no-fail-fast").run()?;
     with_loom(sh, "test")?.run()?;
     if !options.rdma_core.is_empty() {
-        // The same selection of packages, so that nothing is built again.
+        // The same selection of packages, so that little is built again.
         cmd!(sh, "cargo test --workspace --test programs -- --ignored other_releases").run()?;
     }
     Ok(())

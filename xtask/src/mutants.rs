@@ -4,6 +4,9 @@
 use anyhow::{Context, Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
+/// A bug may make the tests hang rather than fail. The run with no bug shows that this is enough.
+const TIME_LIMIT: &str = "target.'cfg(all())'.runner='timeout --foreground 120'";
+
 #[derive(Clone, Copy)]
 enum Suite {
     Properties,
@@ -137,6 +140,7 @@ impl Suite {
         self.command(sh)?.arg("--no-run").quiet().ignore_stderr().run()?;
         Ok(self
             .command(sh)?
+            .args(["--config", TIME_LIMIT])
             .args(matches!(self, Self::Fences).then_some("fences::"))
             .env("PROPTEST_MAX_SHRINK_ITERS", "0")
             .ignore_status()
