@@ -87,10 +87,12 @@ fn an_early_cqe_gives_the_right_request_or_none() {
         let cq = new_cq();
         let qp = Arc::new(new_qp(1, 1, &cq, Receiver::Own(&cq)));
         cq.write(0, cqe(CqeType::Requester, &qp, 1));
-        let theirs = qp.clone();
-        let poster = spawn(move || send(&theirs, 7));
-        let polled = ids(&cq);
-        assert!(poster.join().unwrap());
+        // The poster starts: loom would not move its store of a count that it has just loaded
+        // ahead of another thread's earlier load.
+        let theirs = cq.clone();
+        let poller = spawn(move || ids(&theirs));
+        assert!(send(&qp, 7));
+        let polled = poller.join().unwrap();
         // If the early one was skipped, the true one completes the request.
         cq.write(1, cqe(CqeType::Requester, &qp, 1));
         assert_eq!([polled, ids(&cq)].concat(), [7]);

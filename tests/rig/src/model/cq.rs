@@ -100,6 +100,8 @@ impl ModelCq {
             assert!((self.reported..=consumed).contains(&count), "a doorbell for {count} CQEs");
             self.reported = count;
         });
+        let room = self.real.slots() - 1 - (consumed - self.reported);
+        assert!(room >= self.real.queue().depth(), "the NIC knows of room for only {room} CQEs");
         // The NIC raises an event for any CQE that it believes unconsumed.
         assert!(self.reported == consumed || self.armed == 0 && !self.stock_doorbells);
         rung.is_some()
