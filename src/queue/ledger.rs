@@ -109,11 +109,15 @@ impl Admission {
         if self.is_open.load(Relaxed) { completed.wrapping_add(self.depth) } else { posted }
     }
 
-    /// Why a request at that count is refused.
+    /// Refuses the request that has `count` before it, if that is where the queue is full.
     #[inline(always)]
-    pub fn refusal(&self) -> Refusal {
-        super::unlikely();
-        if self.is_open.load(Relaxed) { Refusal::Full } else { Refusal::WrongState }
+    pub fn admit(&self, count: u16, full_at: u16) -> std::result::Result<(), Refusal> {
+        if count == full_at {
+            super::unlikely();
+            let is_open = self.is_open.load(Relaxed);
+            return Err(if is_open { Refusal::Full } else { Refusal::WrongState });
+        }
+        Ok(())
     }
 }
 

@@ -131,9 +131,7 @@ impl Receiving for Posting<'_> {
         if sges.len() > MAX_SGES {
             return refuse(Refusal::SgeCount);
         }
-        if self.staged == self.full_at {
-            return Err(self.queue.admission.refusal());
-        }
+        self.queue.admission.admit(self.staged, self.full_at)?;
         self.entries.at(self.staged).store(wr_id, Relaxed);
         match sges {
             // A WQE cannot be empty.

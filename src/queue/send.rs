@@ -226,9 +226,7 @@ impl Posting<'_> {
 
     #[inline(always)]
     fn write(&mut self, wqe: &Wqe, shuffle: impl Shuffle) -> Result<(), Refusal> {
-        if self.staged == self.full_at {
-            return Err(self.queue.admission.refusal());
-        }
+        self.queue.admission.admit(self.staged, self.full_at)?;
         self.entries.at(self.staged).set(wqe.completion(), wqe.flags);
         // A copy stays in registers even if `self` is in memory.
         let mut ring = self.ring;
