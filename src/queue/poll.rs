@@ -1,6 +1,7 @@
 //! One poll's walk along the ring. CQEs that follow each other for one queue share a lookup.
 
 use std::mem;
+use std::ops::ControlFlow::{self, Break, Continue};
 
 use qedr_hsi::{
     RdmaCqeCommon, RdmaCqeFlags, RdmaCqeRequester, RdmaCqeResponder,
@@ -66,11 +67,14 @@ impl Poll<'_> {
         self.consumed = self.consumed.wrapping_add(1);
     }
 
-    /// Moves on, and returns the next CQE.
+    /// Moves on to the next CQE. The run continues if that is a success of the same QP and kind.
     #[inline(always)]
-    fn consume(&mut self) -> Option<Cqe> {
+    fn next_in_run(&mut self, qp: Handle, kind: RdmaCqeType) -> ControlFlow<Option<Cqe>, Cqe> {
         self.step();
-        self.read()
+        match self.read() {
+            Some(next) if handle(next) == qp && is_success(next, kind) => Continue(next),
+            other => Break(other),
+        }
     }
 
     /// Takes a run of one QP's successful sends, and returns the CQE after it.
@@ -88,12 +92,10 @@ impl Poll<'_> {
             } else {
                 unlikely();
             }
-            cqe = match self.consume() {
-                Some(next) if handle(next) == qp && is_success(next, RdmaCqeType::REQUESTER) => {
-                    next
-                }
-                other => break other,
-            };
+            match self.next_in_run(qp, RdmaCqeType::REQUESTER) {
+                Continue(next) => cqe = next,
+                Break(other) => break other,
+            }
         };
         ledger.set_completed(count);
         next
@@ -111,12 +113,10 @@ impl Poll<'_> {
             } else {
                 unlikely();
             }
-            cqe = match self.consume() {
-                Some(next) if handle(next) == qp && is_success(next, RdmaCqeType::RESPONDER_RQ) => {
-                    next
-                }
-                other => break other,
-            };
+            match self.next_in_run(qp, RdmaCqeType::RESPONDER_RQ) {
+                Continue(next) => cqe = next,
+                Break(other) => break other,
+            }
         };
         ledger.set_completed(count);
         next
