@@ -7,6 +7,7 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::unistd::{SysconfVar, sysconf};
 use qedr_emu_api::config::{self, KernelLimit, PCI_DEVICE, PCI_VENDOR};
+use qedr_emu_api::sysfs::{self, GidEntry};
 use qedr_hsi::{MAX_INLINE_IWARP, MAX_INLINE_ROCE, MAX_SGES};
 use qedr_nic::MAX_REGIONS;
 use rdma_core_sys::kernel::*;
@@ -116,21 +117,25 @@ impl Caller<'_> {
         })
     }
 
+    pub(super) fn gid_table(&self) -> Vec<GidEntry> {
+        sysfs::gid_table(self.address(), self.device())
+    }
+
     pub(super) fn query_gid(&self, port: u64, index: u64) -> Result<ib_uverbs_gid_entry> {
         require(
             port == u64::from(PORT) && index < self.device().gid_table_length().into(),
             Errno::EINVAL,
         )?;
-        require(index == 0, Errno::ENODATA)?;
-        let gid = u128::from_le_bytes(config::gid(self.address()));
+        let entry = *self.gid_table().get(index as usize).ok_or(Errno::ENODATA)?;
+        let gid = u128::from_le_bytes(entry.gid.octets());
         Ok(ib_uverbs_gid_entry {
             gid: [gid as u64, (gid >> 64) as u64],
-            gid_index: 0,
+            gid_index: index as u32,
             port_num: PORT.into(),
-            gid_type: if self.device().iwarp {
-                IB_UVERBS_GID_TYPE_IB
-            } else {
-                IB_UVERBS_GID_TYPE_ROCE_V2
+            gid_type: match (self.device().iwarp, entry.is_roce_v2) {
+                (true, _) => IB_UVERBS_GID_TYPE_IB,
+                (false, true) => IB_UVERBS_GID_TYPE_ROCE_V2,
+                (false, false) => IB_UVERBS_GID_TYPE_ROCE_V1,
             },
             netdev_ifindex: LOOPBACK_INTERFACE,
         })

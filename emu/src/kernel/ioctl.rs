@@ -210,9 +210,13 @@ fn query_gid_table(caller: &mut Caller, given: &Attributes) -> Result<()> {
     require(given.number(UVERBS_ATTR_QUERY_GID_TABLE_FLAGS).unwrap_or(0) == 0, Errno::EINVAL)?;
     let entries = given.buffer(UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES);
     let length = given.wide(UVERBS_ATTR_QUERY_GID_TABLE_ENTRY_SIZE)? as usize;
-    require((1..=entries.length).contains(&length), Errno::EINVAL)?;
-    Buffer { length, ..entries }.put(&caller.query_gid(PORT.into(), 0)?)?;
-    given.buffer(UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES).put(&1_u64)
+    let count = caller.gid_table().len() as u64;
+    require(entries.length.checked_div(length) >= Some(count as usize), Errno::EINVAL)?;
+    for index in 0..count {
+        let address = entries.address.wrapping_add(index * length as u64);
+        Buffer { address, length }.put(&caller.query_gid(PORT.into(), index)?)?;
+    }
+    given.buffer(UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES).put(&count)
 }
 
 fn create_cq(caller: &mut Caller, given: &Attributes) -> Result<()> {

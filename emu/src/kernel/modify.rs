@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use nix::Result;
 use nix::errno::Errno;
+use qedr_emu_api::sysfs::{self, GidEntry};
 use qedr_nic::packet::MASK_24;
 use qedr_nic::{Access, Attributes, State};
 use rdma_core_sys::kernel::*;
@@ -56,11 +57,12 @@ fn check_transition(qp_type: u32, from: ibv_qp_state, to: ibv_qp_state, mask: u3
 }
 
 /// The NIC that a path leads to. There is no route to anywhere but this host.
-fn peer(path: &ib_uverbs_qp_dest) -> Result<Ipv4Addr> {
+fn peer(path: &ib_uverbs_qp_dest, gids: &[GidEntry]) -> Result<Ipv4Addr> {
     require(path.is_global != 0 && path.port_num == PORT, Errno::EINVAL)?;
-    require(path.sgid_index == 0, Errno::ENODATA)?;
-    let address = Ipv6Addr::from(path.dgid).to_ipv4_mapped().ok_or(Errno::EINVAL)?;
-    require(address.is_loopback(), Errno::ENETUNREACH).map(|()| address)
+    let from = gids.get(usize::from(path.sgid_index)).ok_or(Errno::ENODATA)?.gid;
+    let to = Ipv6Addr::from(path.dgid);
+    require(from.to_ipv4_mapped().is_some() == to.to_ipv4_mapped().is_some(), Errno::EINVAL)?;
+    sysfs::owner_of(to).filter(Ipv4Addr::is_loopback).ok_or(Errno::ENETUNREACH)
 }
 
 fn check_values(request: &ib_uverbs_modify_qp, mask: u32, iwarp: bool) -> Result<()> {
@@ -76,8 +78,7 @@ fn check_values(request: &ib_uverbs_modify_qp, mask: u32, iwarp: bool) -> Result
         (IBV_QP_MAX_QP_RD_ATOMIC, request.max_rd_atomic <= most_sent),
         (IBV_QP_MAX_DEST_RD_ATOMIC, request.max_dest_rd_atomic <= most_taken),
     ];
-    require(checks.iter().all(|(bit, holds)| mask & bit == 0 || *holds), Errno::EINVAL)?;
-    if mask & IBV_QP_AV != 0 { peer(&request.dest).map(drop) } else { Ok(()) }
+    require(checks.iter().all(|(bit, holds)| mask & bit == 0 || *holds), Errno::EINVAL)
 }
 
 fn apply(settings: &mut Settings, request: &ib_uverbs_modify_qp, mask: u32) {
@@ -97,9 +98,9 @@ fn apply(settings: &mut Settings, request: &ib_uverbs_modify_qp, mask: u32) {
     }
 }
 
-fn attributes(settings: &Settings) -> Attributes {
+fn attributes(settings: &Settings, gids: &[GidEntry]) -> Attributes {
     Attributes {
-        peer: peer(&settings.dest).unwrap_or(Ipv4Addr::UNSPECIFIED),
+        peer: peer(&settings.dest, gids).unwrap_or(Ipv4Addr::UNSPECIFIED),
         peer_qp_number: settings.dest_qp_num & MASK_24,
         mtu: 128 << settings.path_mtu,
         access: Access(settings.qp_access_flags),
@@ -127,6 +128,7 @@ impl Caller<'_> {
         let (icid, is_iwarp, mut mask) =
             (self.qp(request.qp_handle)?, self.device().iwarp, request.attr_mask);
         require(mask < 2 * IBV_QP_DEST_QPN, Errno::EOPNOTSUPP)?;
+        let gids = self.gid_table();
         let qp = self.driver().qps.get_mut(&icid).ok_or(Errno::EINVAL)?;
         let from = u32::from(qp.settings.qp_state);
         let to = if mask & IBV_QP_STATE != 0 { request.qp_state.into() } else { from };
@@ -135,12 +137,15 @@ impl Caller<'_> {
             mask = check_transition(qp.qp_type, from, to, mask)?;
         }
         check_values(&request, mask, is_iwarp)?;
+        if mask & IBV_QP_AV != 0 {
+            peer(&request.dest, &gids)?;
+        }
         apply(&mut qp.settings, &request, mask);
         if let State::Draining { notify } = &mut state {
             *notify = mask & IBV_QP_EN_SQD_ASYNC_NOTIFY != 0 && request.en_sqd_async_notify != 0;
         }
 
-        let (attributes, index) = (attributes(&qp.settings), self.nic_index());
+        let (attributes, index) = (attributes(&qp.settings, &gids), self.nic_index());
         if is_iwarp {
             iwarp::change_state(self.machine, QpAddress { nic: index, icid }, state);
         } else {
@@ -187,7 +192,9 @@ mod tests {
     fn there_is_no_path_to_an_address_outside_this_host() {
         let to = |address: Ipv4Addr| {
             let dgid = address.to_ipv6_mapped().octets();
-            peer(&ib_uverbs_qp_dest { dgid, is_global: 1, port_num: PORT, ..Default::default() })
+            let path =
+                ib_uverbs_qp_dest { dgid, is_global: 1, port_num: PORT, ..Default::default() };
+            peer(&path, &sysfs::gid_table(Ipv4Addr::LOCALHOST, &Default::default()))
         };
         assert_eq!(to(Ipv4Addr::new(127, 1, 2, 3)), Ok(Ipv4Addr::new(127, 1, 2, 3)));
         assert_eq!(to(Ipv4Addr::new(192, 0, 2, 1)), Err(Errno::ENETUNREACH));
