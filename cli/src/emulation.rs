@@ -9,7 +9,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use qedr_emu_api::config::{self, Config, Device, Faults, MAX_NICS, ROCE_PORT};
+use qedr_emu_api::config::{self, Config, Device, Faults, MAX_NICS, Quirks, ROCE_PORT};
 use qedr_emu_api::{Counters, Stats, TALLY_SLOTS, sysfs};
 
 use crate::session::Provider;
@@ -43,6 +43,9 @@ pub struct Options {
     #[command(flatten, next_help_heading = "Emulated device")]
     pub device: Device,
 
+    #[command(flatten, next_help_heading = "Emulated device")]
+    pub quirks: Quirks,
+
     #[command(flatten, next_help_heading = "Injected faults")]
     pub faults: Faults,
 }
@@ -74,6 +77,7 @@ impl Emulation {
             faults: options.faults.clone(),
         };
         fs::write(directory.join(config::CONFIG_FILE), serde_json::to_vec(&config)?)?;
+        fs::write(directory.join(config::QUIRKS_FILE), serde_json::to_vec(&options.quirks)?)?;
         sysfs::write(directory, &config)?;
         fs::create_dir(directory.join(config::TALLY_DIRECTORY))?;
         if let Some(path) = &options.record {

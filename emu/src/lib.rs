@@ -23,7 +23,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::{env, fs, io};
 
 use nix::errno::Errno;
-use qedr_emu_api::config::{CONFIG_FILE, Config, DIRECTORY_VARIABLE};
+use qedr_emu_api::config::{CONFIG_FILE, Config, DIRECTORY_VARIABLE, QUIRKS_FILE, Quirks};
 
 use process::{memory, spawn};
 
@@ -31,13 +31,18 @@ use process::{memory, spawn};
 struct Run {
     directory: PathBuf,
     config: Config,
+    quirks: Quirks,
 }
 
 /// Gives `None` outside a run, where the emulator offers no devices.
 fn run() -> Option<&'static Run> {
     fn load(directory: &Path) -> Option<Run> {
         let config = serde_json::from_slice(&fs::read(directory.join(CONFIG_FILE)).ok()?).ok()?;
-        Some(Run { directory: directory.into(), config })
+        let quirks = match fs::read(directory.join(QUIRKS_FILE)) {
+            Ok(json) => serde_json::from_slice(&json).ok()?,
+            Err(_) => Quirks::default(),
+        };
+        Some(Run { directory: directory.into(), config, quirks })
     }
     static RUN: OnceLock<Option<Run>> = OnceLock::new();
     RUN.get_or_init(|| load(env::var_os(DIRECTORY_VARIABLE)?.as_ref())).as_ref()

@@ -60,7 +60,7 @@ impl Machine {
             nics: config
                 .addresses
                 .iter()
-                .map(|address| Nic::new(*address, &config.device))
+                .map(|address| Nic::new(*address, &config.device).with_quirks(&run.quirks))
                 .collect(),
             drivers: config.addresses.iter().map(|_| Driver::default()).collect(),
             contexts: Slab::new(),

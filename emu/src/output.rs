@@ -34,7 +34,7 @@ struct Log {
 
 impl Output {
     pub fn new(run: &Run) -> Result<Self> {
-        let Run { directory, config } = run;
+        let Run { directory, config, .. } = run;
         let append = |link| File::options().append(true).open(directory.join(link));
         let stderr = || io::stderr().as_fd().try_clone_to_owned().map(File::from);
         Ok(Self {

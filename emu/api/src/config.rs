@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 pub const DIRECTORY_VARIABLE: &str = "QEDR_EMU_DIR";
 /// In the directory: a [`Config`] as JSON.
 pub const CONFIG_FILE: &str = "config.json";
+/// In the directory: [`Quirks`] as JSON. There are none without it.
+pub const QUIRKS_FILE: &str = "quirks.json";
 /// In the directory: each process's tally, in host byte order.
 pub const TALLY_DIRECTORY: &str = "tallies";
 /// In the directory: a link to the library that first served a device.
@@ -87,6 +89,29 @@ pub enum KernelLimit {
     NoAtomics,
 }
 
+/// The ways in which the NIC differs from what this provider infers.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "clap", derive(clap::Args))]
+#[cfg_attr(feature = "clap", group(requires = "emulate"))]
+#[non_exhaustive]
+pub struct Quirks {
+    /// Present a NIC on which one of this provider's inferences is false (comma-separated)
+    #[cfg_attr(feature = "clap", arg(long, value_delimiter = ','))]
+    pub quirk: Vec<Quirk>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
+#[non_exhaustive]
+pub enum Quirk {
+    /// Only DPM window 0 is decoded, and bursts elsewhere are lost
+    OneWindow,
+    /// An RQ doorbell announces one receive, whatever its count
+    RqDoorbellPerReceive,
+    /// A CQ overflows 64 entries early, by the consumer count of its last doorbell
+    EagerCqOverflow,
+}
+
 /// Faults to inject. Counts and random choices are each process's own.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[cfg_attr(feature = "clap", derive(clap::Args))]
@@ -144,6 +169,12 @@ impl Device {
     /// Entries in the port's GID table. Only the first is in use.
     pub fn gid_table_length(&self) -> u32 {
         if self.iwarp { 1 } else { 128 }
+    }
+}
+
+impl Quirks {
+    pub fn has(&self, quirk: Quirk) -> bool {
+        self.quirk.contains(&quirk)
     }
 }
 

@@ -1,11 +1,16 @@
 //! Completion queues: writing entries, the consumer count, and arming.
 
+use qedr_emu_api::config::{Quirk, Quirks};
 use qedr_emu_api::{Count, RecordKind, RingInfo, Violation};
 use qedr_hsi::{CQE_BYTES, DbAggCmdSel, RdmaCqAggFlags, RdmaCqeCommon, RdmaPwmVal32Data};
 use zerocopy::transmute;
 
 use crate::host::{Event, Host, Source};
 use crate::recovery::RecoveryRecord;
+
+/// A NIC cannot tell a provider's extra slots from the program's, so one that gives no credit for
+/// them has to withhold a fixed number.
+const WITHHELD_WHEN_EAGER: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Armed {
@@ -20,6 +25,8 @@ pub struct Cq {
     pub ring: RingInfo,
     pub slots: u32,
     pub record: RecoveryRecord,
+    /// How many entries may be unconsumed.
+    capacity: u32,
     produced: u64,
     consumed: u64,
     /// What `produced` was after the last solicited entry or error.
@@ -31,13 +38,15 @@ pub struct Cq {
 }
 
 impl Cq {
-    pub fn new(icid: u16, page: usize, ring: RingInfo, slots: u32) -> Self {
+    pub fn new(icid: u16, page: usize, ring: RingInfo, slots: u32, quirks: &Quirks) -> Self {
+        let withheld = if quirks.has(Quirk::EagerCqOverflow) { WITHHELD_WHEN_EAGER } else { 0 };
         Self {
             icid,
             page,
             ring,
             slots,
             record: RecoveryRecord::default(),
+            capacity: slots.saturating_sub(1 + withheld),
             produced: 0,
             consumed: 0,
             produced_when_solicited: 0,
@@ -50,7 +59,7 @@ impl Cq {
     /// Writes an entry. An error counts as `solicited`.
     pub fn push(&mut self, host: &mut dyn Host, cqe: [u8; CQE_BYTES], solicited: bool) {
         let mut cqe: RdmaCqeCommon = transmute!(cqe);
-        if !self.overrun && self.produced - self.consumed >= u64::from(self.slots - 1) {
+        if !self.overrun && self.produced - self.consumed >= u64::from(self.capacity) {
             self.overrun = true;
             let (icid, slots) = (self.icid, self.slots);
             host.violation(Violation::CqOverrun, format_args!("CQ {icid} has {slots} slots"));

@@ -1,6 +1,7 @@
 //! The doorbell page: turns stores into doorbells and DPM bursts.
 
 use qedr_emu_api::Violation;
+use qedr_emu_api::config::{Quirk, Quirks};
 use qedr_hsi::{
     DPM_WINDOW_STRIDE, DPM_WINDOW_WORDS, DbAggCmdSel, DbDpmType, DbRoceDpmData, DbRoceDpmParams,
     IWARP_POST_RQ_COMMAND, RdmaPwmVal16Data, RdmaPwmVal32Data,
@@ -42,6 +43,7 @@ pub struct Burst {
 pub struct Page {
     iwarp: bool,
     windows: u16,
+    decodes_only_window_0: bool,
     /// At most one in each window.
     unfinished: Vec<Burst>,
 }
@@ -52,7 +54,12 @@ pub fn rq_offset(iwarp: bool) -> u32 {
 
 impl Page {
     pub fn new(iwarp: bool, windows: u16) -> Self {
-        Self { iwarp, windows, unfinished: Vec::new() }
+        Self { iwarp, windows, decodes_only_window_0: false, unfinished: Vec::new() }
+    }
+
+    #[must_use]
+    pub fn with_quirks(self, quirks: &Quirks) -> Self {
+        Self { decodes_only_window_0: quirks.has(Quirk::OneWindow), ..self }
     }
 
     /// Takes the bytes of one store instruction.
@@ -119,6 +126,9 @@ impl Page {
     ) -> Result<(), Violation> {
         let granted = u16::try_from(window).ok().filter(|window| *window < self.windows);
         let window = granted.ok_or(Violation::DpmBadWindow)?;
+        if self.decodes_only_window_0 && window != 0 {
+            return Ok(());
+        }
         let (words, rest) = bytes.as_chunks::<WORD>();
         if !start.is_multiple_of(WORD) || !rest.is_empty() {
             return Err(Violation::TornDoorbell);

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::time::Instant;
 
-use qedr_emu_api::config::{Device, KernelLimit};
+use qedr_emu_api::config::{Device, KernelLimit, Quirks};
 use qedr_emu_api::{Count, CqInfo, QpInfo, QueueInfo, RingInfo, SrqInfo};
 use slab::Slab;
 
@@ -54,6 +54,7 @@ pub struct Doorbells {
 pub struct Nic {
     pub(crate) address: Ipv4Addr,
     pub(crate) offers_dpm: bool,
+    pub(crate) quirks: Quirks,
     pub(crate) shared: Shared,
     /// By the RQ's icid, which is even.
     pub(crate) qps: BTreeMap<u16, Qp>,
@@ -77,6 +78,7 @@ impl Nic {
         Self {
             address,
             offers_dpm: !device.has(KernelLimit::NoDpm),
+            quirks: Quirks::default(),
             shared: Shared {
                 iwarp: device.iwarp,
                 coalesces: device.coalesce_cqes,
@@ -88,8 +90,14 @@ impl Nic {
         }
     }
 
+    #[must_use]
+    pub fn with_quirks(self, quirks: &Quirks) -> Self {
+        Self { quirks: quirks.clone(), ..self }
+    }
+
     pub fn add_page(&mut self, windows: u16, edpm_mode: bool) -> usize {
-        self.pages.insert(Doorbells { page: Page::new(self.shared.iwarp, windows), edpm_mode })
+        let page = Page::new(self.shared.iwarp, windows).with_quirks(&self.quirks);
+        self.pages.insert(Doorbells { page, edpm_mode })
     }
 
     pub fn remove_page(&mut self, page: usize) {
@@ -112,7 +120,7 @@ impl Nic {
     /// Returns its icid.
     pub fn add_cq(&mut self, page: usize, ring: RingInfo, slots: u32) -> u16 {
         let icid = self.shared.cqs.vacant_key() as u16 + 1;
-        self.shared.cqs.insert(Cq::new(icid, page, ring, slots));
+        self.shared.cqs.insert(Cq::new(icid, page, ring, slots, &self.quirks));
         icid
     }
 

@@ -1,5 +1,6 @@
 //! What the NIC does when a doorbell rings.
 
+use qedr_emu_api::config::Quirk;
 use qedr_emu_api::{Count, Fault, RecordKind, Violation};
 use qedr_hsi::{DPM_WINDOW_STRIDE, RdmaPwmVal16Data, RdmaPwmVal32Data};
 use zerocopy::IntoBytes;
@@ -108,10 +109,14 @@ impl Nic {
             return unknown_queue(host, "RQ", icid);
         }
         let is_heard = self.recovery.hears(host) && self.shared.iwarp == producer.is_none();
+        let announces_one = self.quirks.has(Quirk::RqDoorbellPerReceive);
         self.with_qp(host, icid, |qp, env| {
             let is_heard = is_heard && qp.hears_rq(env.shared.iwarp);
             let Some(rq) = &mut qp.rq else { return };
-            let producer = producer.unwrap_or(rq.posted());
+            let producer = match producer.unwrap_or(rq.posted()) {
+                count if announces_one && count != rq.posted() => rq.posted().wrapping_add(1),
+                count => count,
+            };
             rq.read_up_to(env.host, producer);
             if is_heard {
                 rq.hear(producer);
