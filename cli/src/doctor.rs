@@ -14,7 +14,8 @@ use crate::libibverbs::Libibverbs;
 use crate::libraries::PROVIDER;
 use crate::nic::{self, Nic, Protocol};
 use crate::process::{Ending, Interrupted, Supervisor};
-use crate::session::{Provider, Session};
+use crate::provider::Provider;
+use crate::session::Session;
 
 /// Above the defaults of 64 KiB and 8 MiB, which RDMA programs soon exhaust.
 const ENOUGH_MEMLOCK: u64 = 64 << 20;
@@ -73,9 +74,9 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
         ),
     }
     if arguments.json {
-        crate::print(format_args!("{}\n", serde_json::to_string_pretty(&findings)?))?;
+        crate::output::print(format_args!("{}\n", serde_json::to_string_pretty(&findings)?))?;
     } else {
-        crate::print(&findings)?;
+        crate::output::print(&findings)?;
     }
     Ok(Ending::Code((!findings.problems.is_empty()).into()))
 }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use qedr_emu_api::config::{self, Config, Device, Faults, MAX_NICS, Quirks, ROCE_PORT};
 use qedr_emu_api::{Counters, Stats, TALLY_SLOTS, sysfs};
 
-use crate::session::Provider;
+use crate::provider::Provider;
 
 #[derive(clap::Args, Default)]
 #[group(skip)]

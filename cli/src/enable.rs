@@ -12,7 +12,8 @@ use crate::driver_files::{DriverFiles, cannot_change};
 use crate::libibverbs::Libibverbs;
 use crate::libraries::{self, PROVIDER, PROVIDER_STEM};
 use crate::process::{Ending, Supervisor};
-use crate::session::{Provider, Session};
+use crate::provider::Provider;
+use crate::session::Session;
 use crate::{emulation, helper, nic};
 
 /// The .deb's provider is named where it is, so that upgrades take effect. Any other is copied,

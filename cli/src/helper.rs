@@ -9,32 +9,21 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::nic;
 use crate::process::{Ending, Supervisor};
 use crate::session::Session;
-use crate::{nic, selftest};
 
 /// Marks the answer, since providers may print too.
 const ANSWER: &str = "qedr-rs answer: ";
 
-#[derive(clap::Subcommand)]
-pub enum Task {
-    Survey,
-    Selftest { job: String },
+/// In the helper: gives the result to the process that asked.
+pub fn answer(result: Result<impl Serialize>) -> Result<Ending> {
+    let result = result.map_err(|error| format!("{error:#}"));
+    println!("\n{ANSWER}{}", serde_json::to_string(&result)?);
+    Ok(Ending::SUCCESS)
 }
 
-pub fn perform(task: Task) -> Result<Ending> {
-    fn answer(result: Result<impl Serialize>) -> Result<Ending> {
-        let result = result.map_err(|error| format!("{error:#}"));
-        println!("\n{ANSWER}{}", serde_json::to_string(&result)?);
-        Ok(Ending::SUCCESS)
-    }
-    match task {
-        Task::Survey => answer(Ok(nic::survey())),
-        Task::Selftest { job } => answer(selftest::work(serde_json::from_str(&job)?)),
-    }
-}
-
-/// Starts the command line of a [`Task`].
+/// Starts the command line of one of the `tasks`.
 pub fn command(session: &Session, task: &str) -> io::Result<Command> {
     let mut command = session.command(env::current_exe()?);
     command.args(["helper", task]);

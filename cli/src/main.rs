@@ -8,19 +8,20 @@ mod helper;
 mod libibverbs;
 mod libraries;
 mod nic;
+mod output;
 mod packaging;
 mod process;
+mod provider;
 mod run;
 mod selftest;
 mod session;
+mod tasks;
 
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::process::{Ending, Interrupted, StartError};
 
@@ -49,7 +50,7 @@ enum Action {
     #[command(hide = true)]
     PackageFiles { prefix: PathBuf },
     #[command(hide = true, subcommand)]
-    Helper(helper::Task),
+    Helper(tasks::Task),
 }
 
 const USAGE_ERROR: u8 = 2;
@@ -68,9 +69,9 @@ fn main() -> ExitCode {
         Action::Selftest(arguments) => selftest::run(arguments),
         Action::Enable => enable::enable(),
         Action::Disable => enable::disable(),
-        Action::Completions { shell } => packaging::print_completions(shell),
-        Action::PackageFiles { prefix } => packaging::write_files(&prefix),
-        Action::Helper(task) => helper::perform(task),
+        Action::Completions { shell } => packaging::print_completions(&Arguments::command(), shell),
+        Action::PackageFiles { prefix } => packaging::write_files(Arguments::command(), &prefix),
+        Action::Helper(task) => tasks::perform(task),
     };
     outcome.map(Ending::finish).unwrap_or_else(|error| {
         if let Some(&Interrupted(signal)) = error.downcast_ref() {
@@ -79,14 +80,6 @@ fn main() -> ExitCode {
         eprintln!("qedr-rs: {error:#}");
         error.downcast_ref().map_or(failure, StartError::exit_code).into()
     })
-}
-
-/// Unlike `print!`, lets a reader such as `head` stop early.
-fn print(text: impl Display) -> io::Result<()> {
-    match write!(io::stdout(), "{text}") {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => result,
-    }
 }
 
 /// Reports a mistake in the arguments on one line.

@@ -11,7 +11,7 @@ use qedr_client::{Context, sys};
 use rdma_core_sys::kernel;
 use serde::{Deserialize, Serialize};
 
-use crate::session::Provider;
+use crate::provider::Provider;
 
 const PCI_VENDOR: u16 = 0x1077;
 const PCI_DEVICES: [u16; 12] = [

@@ -4,11 +4,11 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
-use clap::{Command, CommandFactory};
+use clap::Command;
 use clap_complete::Shell;
 
 use crate::process::Ending;
-use crate::{Arguments, libraries};
+use crate::{libraries, output};
 
 const COMPLETIONS: [(Shell, &str, &str); 3] = [
     (Shell::Bash, "share/bash-completion/completions", "qedr-rs"),
@@ -16,9 +16,8 @@ const COMPLETIONS: [(Shell, &str, &str); 3] = [
     (Shell::Zsh, "share/zsh/vendor-completions", "_qedr-rs"),
 ];
 
-fn completion_script(shell: Shell) -> Result<String> {
+fn completion_script(all: &Command, shell: Shell) -> Result<String> {
     // The generators would offer hidden subcommands too.
-    let all = Arguments::command();
     let shown = all.get_subcommands().filter(|subcommand| !subcommand.is_hide_set()).cloned();
     let mut command = Command::new("qedr-rs").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
     let mut script = Vec::new();
@@ -27,18 +26,18 @@ fn completion_script(shell: Shell) -> Result<String> {
     Ok(String::from_utf8(script)?.replace("qedr__subcmd__rs", "qedr__rs"))
 }
 
-pub fn print_completions(shell: Shell) -> Result<Ending> {
-    crate::print(completion_script(shell)?)?;
+pub fn print_completions(command: &Command, shell: Shell) -> Result<Ending> {
+    output::print(completion_script(command, shell)?)?;
     Ok(Ending::SUCCESS)
 }
 
 /// Writes the provider's links, the man pages and the completions under `prefix`.
-pub fn write_files(prefix: &Path) -> Result<Ending> {
+pub fn write_files(command: Command, prefix: &Path) -> Result<Ending> {
     let directory = |name| fs::create_dir_all(prefix.join(name)).map(|()| prefix.join(name));
     libraries::link_provider(&directory("lib/qedr-rs")?)?;
-    clap_mangen::generate_to(Arguments::command(), directory("share/man/man1")?)?;
     for (shell, place, name) in COMPLETIONS {
-        fs::write(directory(place)?.join(name), completion_script(shell)?)?;
+        fs::write(directory(place)?.join(name), completion_script(&command, shell)?)?;
     }
+    clap_mangen::generate_to(command, directory("share/man/man1")?)?;
     Ok(Ending::SUCCESS)
 }

@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::libibverbs::Libibverbs;
 use crate::process::{Ending, Supervisor};
-use crate::session::{Provider, Session};
+use crate::provider::Provider;
+use crate::session::Session;
 use crate::{emulation, helper, nic};
 
 #[derive(clap::Args)]

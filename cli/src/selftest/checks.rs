@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use strum::{EnumIter, IntoEnumIterator};
 
 use super::end::{Connection, End};
-use crate::session::Provider;
+use crate::provider::Provider;
 
 /// Longer than the link's retries, so that the NIC's own verdict comes first.
 pub const COMPLETION_TIMEOUT: Duration = Duration::from_secs(15);

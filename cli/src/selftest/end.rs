@@ -13,7 +13,7 @@ use super::checks::{self, Cell, Doorbell};
 use super::latency::{self, Latency};
 use super::peer::Peer;
 use crate::nic::{self, Nic, Protocol};
-use crate::session::Provider;
+use crate::provider::Provider;
 
 /// Which ends are in this process.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -19,7 +19,8 @@ use self::end::{Ends, Job, Round};
 use self::report::Report;
 use crate::libibverbs::Libibverbs;
 use crate::process::{Ending, Supervisor};
-use crate::session::{Provider, Session};
+use crate::provider::Provider;
+use crate::session::Session;
 use crate::{emulation, helper};
 
 const DEFAULT_PORT: u16 = 18516;
@@ -106,7 +107,7 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
     supervisor.stop_if_interrupted()?;
 
     let report = Report { libibverbs, two_hosts: other_host.is_some(), plain, dpm, stock };
-    crate::print(&report)?;
+    crate::output::print(&report)?;
     Ok(Ending::Code(report.has_failed().into()))
 }
 
