@@ -15,6 +15,7 @@ mod provider;
 mod run;
 mod selftest;
 mod session;
+mod settings;
 mod tasks;
 
 use std::path::PathBuf;

@@ -10,7 +10,7 @@ use crate::libibverbs::Libibverbs;
 use crate::process::{Ending, Supervisor};
 use crate::provider::Provider;
 use crate::session::Session;
-use crate::{emulation, helper, nic};
+use crate::{emulation, helper, nic, settings};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -36,6 +36,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<Ending> {
+    settings::warn_of_mistyped();
     let provider = if arguments.stock { Provider::Stock } else { Provider::Ours };
     let supervisor = Supervisor::new()?;
     let libibverbs = Libibverbs::find()?;

@@ -55,6 +55,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<Ending> {
+    crate::settings::warn_of_mistyped();
     let libibverbs = Libibverbs::find()?;
     libibverbs.ensure_supported()?;
     let ends = match (&arguments.listen, &arguments.connect) {

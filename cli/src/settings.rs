@@ -1,0 +1,94 @@
+//! The project's environment variables, and names that look like a slip for one.
+
+use std::{env, fmt};
+
+use strsim::damerau_levenshtein;
+
+pub const DOORBELLS: &str = "QEDR_RS_DOORBELLS";
+pub const DPM: &str = "QEDR_RS_DPM";
+pub const STATS: &str = "QEDR_RS_STATS";
+
+/// What the provider reads.
+const SETTINGS: [&str; 3] = [DOORBELLS, DPM, STATS];
+/// Ours too, but nothing that a user would mean to set.
+const INTERNAL: [&str; 2] = ["QEDR_RS_EMBED", "QEDR_RS_LIBRARIES"];
+
+const PREFIX: &str = "QEDR_RS_";
+/// Enough for a name that lacks the `RS_`.
+const MOST_EDITS: usize = 3;
+
+/// A variable that nothing reads.
+pub struct Mistyped {
+    pub name: String,
+    pub nearest: &'static str,
+}
+
+impl Mistyped {
+    fn of(name: &str) -> Option<Self> {
+        if SETTINGS.contains(&name) || INTERNAL.contains(&name) {
+            return None;
+        }
+        let capitals = name.to_uppercase();
+        let distances = SETTINGS.map(|setting| (damerau_levenshtein(&capitals, setting), setting));
+        let (edits, closest) = distances.into_iter().min()?;
+        // By edits alone, an abbreviation or a longer name would be nearest to a short setting.
+        let is_akin =
+            |setting: &&str| capitals.starts_with(setting) || setting.starts_with(&capitals);
+        let nearest = SETTINGS.into_iter().find(is_akin).unwrap_or(closest);
+        (capitals.starts_with(PREFIX) || edits <= MOST_EDITS)
+            .then(|| Self { name: name.escape_debug().to_string(), nearest })
+    }
+}
+
+impl fmt::Display for Mistyped {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            out,
+            "{} is not a setting, and is ignored; the nearest is {}",
+            self.name, self.nearest
+        )
+    }
+}
+
+pub fn mistyped() -> Vec<Mistyped> {
+    env::vars_os().filter_map(|(name, _)| Mistyped::of(&name.to_string_lossy())).collect()
+}
+
+/// The settings are safety switches, so one that has no effect must not pass in silence.
+pub fn warn_of_mistyped() {
+    for mistyped in mistyped() {
+        eprintln!("qedr-rs: {mistyped}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slip_is_matched_to_the_setting_that_was_meant() {
+        let slips = [
+            ("QEDR_RS_DOORBELL", DOORBELLS),
+            ("QEDR_RS_DOOR", DOORBELLS),
+            ("QEDR_DOORBELLS", DOORBELLS),
+            ("qedr_rs_doorbells", DOORBELLS),
+            ("QEDR_RS_EDPM", DPM),
+            ("QEDR_RS_DMP", DPM),
+            ("QEDR_RS_DPM_DISABLE", DPM),
+            ("QDER_RS_DPM", DPM),
+            ("QEDR-RS-DPM", DPM),
+            ("QEDR_RS_STATS_FILE", STATS),
+            ("QEDR_RS_STATISTICS", STATS),
+        ];
+        for (name, meant) in slips {
+            assert_eq!(Mistyped::of(name).map(|slip| slip.nearest), Some(meant), "{name}");
+        }
+    }
+
+    #[test]
+    fn other_names_are_left_alone() {
+        for name in [DPM, "QEDR_RS_EMBED", "QEDR_RS", "QEDR_EMU_DIR", "QEDR_DEBUG", "PATH", "Q"] {
+            assert!(Mistyped::of(name).is_none(), "{name}");
+        }
+    }
+}
