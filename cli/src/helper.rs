@@ -2,6 +2,7 @@
 
 use std::io::{self, Seek};
 use std::process::Command;
+use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Result, anyhow, bail};
@@ -31,9 +32,18 @@ pub fn command(session: &Session, task: &str) -> io::Result<Command> {
 }
 
 pub fn ask<T: DeserializeOwned>(supervisor: &Supervisor, command: &mut Command) -> Result<T> {
+    ask_within(supervisor, command, None)
+}
+
+pub fn ask_within<T: DeserializeOwned>(
+    supervisor: &Supervisor,
+    command: &mut Command,
+    limit: Option<Duration>,
+) -> Result<T> {
     let mut output = fs::File::from(memfd_create("answer", MFdFlags::MFD_CLOEXEC)?);
-    let ending = supervisor.run(command.stdout(output.try_clone()?))?;
+    let ending = supervisor.run_within(command.stdout(output.try_clone()?), limit);
     supervisor.stop_if_interrupted()?;
+    let ending = ending?;
     output.rewind()?;
     match io::read_to_string(output)?.lines().find_map(|line| line.strip_prefix(ANSWER)) {
         Some(json) => serde_json::from_str::<Result<T, String>>(json)?.map_err(|e| anyhow!(e)),

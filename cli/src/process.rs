@@ -5,9 +5,10 @@ use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
+use std::time::{Duration, Instant};
 use std::{fmt, fs, io};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
@@ -129,10 +130,24 @@ impl Supervisor {
 
     /// Runs `command` to its end. If it was interrupted, whatever it started is ended too.
     pub fn run(&self, command: &mut Command) -> Result<Ending> {
+        self.run_within(command, None)
+    }
+
+    /// As [`Self::run`], but kills the command and fails when `limit` has passed.
+    pub fn run_within(&self, command: &mut Command, limit: Option<Duration>) -> Result<Ending> {
+        let start = Instant::now();
         let child = self.start(command)?;
         let mut watched = [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)];
         let mut may_predate_child = poll(&mut watched, PollTimeout::ZERO)? > 0;
         loop {
+            if let Some(limit) = limit {
+                let left = PollTimeout::try_from(limit.saturating_sub(start.elapsed()))?;
+                if poll(&mut watched, left)? == 0 {
+                    // With no wait: it may be stuck in a driver.
+                    kill(child, Signal::SIGKILL)?;
+                    bail!("timed out after {} s", limit.as_secs());
+                }
+            }
             let Some(received) = self.signals.read_signal()? else { continue };
             let signal = Signal::try_from(received.ssi_signo as i32)?;
             if signal != Signal::SIGCHLD {
