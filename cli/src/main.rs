@@ -17,6 +17,7 @@ mod selftest;
 mod session;
 mod settings;
 mod tasks;
+mod witness;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -52,6 +53,8 @@ enum Action {
     PackageFiles { prefix: PathBuf },
     #[command(hide = true, subcommand)]
     Helper(tasks::Task),
+    #[command(hide = true, name = witness::SUBCOMMAND)]
+    Witness,
 }
 
 const USAGE_ERROR: u8 = 2;
@@ -73,6 +76,7 @@ fn main() -> ExitCode {
         Action::Completions { shell } => packaging::print_completions(&Arguments::command(), shell),
         Action::PackageFiles { prefix } => packaging::write_files(Arguments::command(), &prefix),
         Action::Helper(task) => tasks::perform(task),
+        Action::Witness => witness::serve().map(|()| Ending::SUCCESS).map_err(Into::into),
     };
     outcome.map(Ending::finish).unwrap_or_else(|error| {
         if let Some(&Interrupted(signal)) = error.downcast_ref() {

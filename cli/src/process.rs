@@ -8,17 +8,28 @@ use std::process::{Command, ExitCode, ExitStatus};
 use std::time::{Duration, Instant};
 use std::{fmt, fs, io};
 
-use anyhow::{Result, bail};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use anyhow::{Context, Result, bail};
+use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{self, SigHandler, SigSet, SigmaskHow, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::waitpid;
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpgid, getpgrp};
+
+use crate::witness::Witness;
 
 const ENDING_SIGNALS: [Signal; 4] =
     [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
+/// These stop and continue us along with the command.
+const JOB_CONTROL: [Signal; 4] =
+    [Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU, Signal::SIGCONT];
+/// These come of what this process itself does.
+const OUR_OWN: [Signal; 5] =
+    [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGILL, Signal::SIGFPE, Signal::SIGPIPE];
+/// `timeout` signals us and then the group, and Slurm each process in turn. A signal is passed on
+/// only if the group has not had it by this time.
+const GROUP_FOLLOWS_WITHIN: Duration = Duration::from_millis(200);
 
 /// How this process is to end, once it has cleaned up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,12 +126,12 @@ pub struct Supervisor {
 
 impl Supervisor {
     pub fn new() -> Result<Self> {
-        let mut held = SigSet::from_iter(ENDING_SIGNALS);
-        held.extend([Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGCHLD]);
+        let mut held = SigSet::all();
+        JOB_CONTROL.into_iter().chain(OUR_OWN).for_each(|signal| held.remove(signal));
         let original_mask = held.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         restore_default(Signal::SIGCHLD);
         prctl::set_child_subreaper(true)?;
-        let signals = SignalFd::with_flags(&held, SfdFlags::SFD_CLOEXEC)?;
+        let signals = SignalFd::with_flags(&held, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
         Ok(Self { signals, original_mask, interruption: Cell::new(None) })
     }
 
@@ -135,38 +146,59 @@ impl Supervisor {
 
     /// As [`Self::run`], but kills the command and fails when `limit` has passed.
     pub fn run_within(&self, command: &mut Command, limit: Option<Duration>) -> Result<Ending> {
-        let start = Instant::now();
+        let deadline = limit.map(|limit| Instant::now() + limit);
+        let mut witness = Witness::start().context("cannot start a process")?;
         let child = self.start(command)?;
-        let mut watched = [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)];
-        let mut may_predate_child = poll(&mut watched, PollTimeout::ZERO)? > 0;
+        // These may be older than the command.
+        self.take_signals()?.into_iter().for_each(|signal| send(child, signal));
+        let (mut waiting, mut due) = (Vec::new(), None::<Instant>);
         loop {
-            if let Some(limit) = limit {
-                let left = PollTimeout::try_from(limit.saturating_sub(start.elapsed()))?;
-                if poll(&mut watched, left)? == 0 {
-                    // With no wait: it may be stuck in a driver.
-                    kill(child, Signal::SIGKILL)?;
-                    bail!("timed out after {} s", limit.as_secs());
-                }
-            }
-            let Some(received) = self.signals.read_signal()? else { continue };
-            let signal = Signal::try_from(received.ssi_signo as i32)?;
-            if signal != Signal::SIGCHLD {
-                if ENDING_SIGNALS.contains(&signal) {
-                    self.interruption.set(Some(signal));
-                }
-                // The terminal sends its keys to the command too, but a hang-up may reach us alone.
-                let is_key = received.ssi_code == libc::SI_KERNEL && signal != Signal::SIGHUP;
-                if may_predate_child || !is_key {
-                    kill(child, signal)?;
-                }
-            } else if let Some(status) = reap(child) {
+            if let Some(status) = reap(child) {
+                drop(witness);
+                self.take_signals()?;
                 if self.interruption.get().is_some() {
                     end_descendants()?;
                 }
                 return Ok(status.into());
             }
-            may_predate_child = false;
+            if let Some(limit) = limit.filter(|_| deadline <= Some(Instant::now())) {
+                // With no wait: it may be stuck in a driver.
+                kill(child, Signal::SIGKILL)?;
+                bail!("timed out after {} s", limit.as_secs());
+            }
+            if due.take_if(|due| *due <= Instant::now()).is_some() {
+                let to_group = witness.signals().unwrap_or_default();
+                let is_in_group = getpgid(Some(child)) == Ok(getpgrp());
+                let missed = |signal: &i32| !(is_in_group && to_group.contains(signal));
+                waiting.drain(..).filter(missed).for_each(|signal| send(child, signal));
+            }
+            let next = due.into_iter().chain(deadline).min();
+            let wait = next.map(|next| next.saturating_duration_since(Instant::now()).into());
+            ppoll(&mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)], wait, None)?;
+            for signal in self.take_signals()? {
+                let is_new = !waiting.contains(&signal);
+                if is_new {
+                    due = Some(Instant::now() + GROUP_FOLLOWS_WITHIN);
+                }
+                // As in the kernel, only real-time signals queue up.
+                if is_new || signal >= libc::SIGRTMIN() {
+                    waiting.push(signal);
+                }
+            }
         }
+    }
+
+    /// The signals that have come and are meant for the command.
+    fn take_signals(&self) -> Result<Vec<i32>> {
+        let mut numbers = Vec::new();
+        while let Some(received) = self.signals.read_signal()? {
+            let number = received.ssi_signo as i32;
+            if let Some(signal) = ENDING_SIGNALS.into_iter().find(|end| *end as i32 == number) {
+                self.interruption.set(Some(signal));
+            }
+            numbers.extend((number != libc::SIGCHLD).then_some(number));
+        }
+        Ok(numbers)
     }
 
     #[allow(unsafe_code)]
@@ -184,6 +216,12 @@ impl Supervisor {
             Err(cause) => Err(StartError { program: command.get_program().into(), cause }),
         }
     }
+}
+
+#[allow(unsafe_code)]
+fn send(to: Pid, signal: i32) {
+    // SAFETY: no memory is involved. nix's wrapper cannot send a real-time signal.
+    unsafe { libc::kill(to.as_raw(), signal) };
 }
 
 /// Collects the children that have ended, adopted ones included, until `wanted` is among them.

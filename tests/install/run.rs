@@ -1,4 +1,4 @@
-use std::fs;
+use std::fs::{self, File};
 use std::net::UdpSocket;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
@@ -131,5 +131,43 @@ fn an_interrupt_leaves_no_process_or_file() {
             assert!(!Path::new("/proc").join(pid).exists(), "process {pid} is left");
         }
         user.assert_no_temporary_file();
+    }
+}
+
+/// Prints the name of each signal that it gets, and ends at SIGUSR2.
+const SIGNAL_PRINTER: &str = "
+    $| = 1;
+    $SIG{$_} = sub { print qq($_[0]\n) } for qw(TERM INT HUP ALRM USR1 RTMIN);
+    $SIG{USR2} = sub { exit };
+    setpgrp if @ARGV;
+    open my $file, '>', 'started';
+    select undef, undef, undef, 0.01 for 1..6000";
+
+#[test]
+fn the_command_gets_each_signal_once() {
+    let to_us_then_group = "kill -s NAME PID; kill -s NAME -- -PID";
+    for (names, script, leaves_group) in [
+        ("TERM INT HUP ALRM USR1 RTMIN", "kill -s NAME -- -PID", false),
+        ("TERM ALRM RTMIN", "kill -s NAME PID", false),
+        ("TERM", to_us_then_group, false),
+        ("TERM", to_us_then_group, true),
+    ] {
+        let user = User::new();
+        let mut run = user.command(user.bin.join("qedr-rs"));
+        run.args(["run", "--emulate", "perl", "-e", SIGNAL_PRINTER]);
+        run.args(leaves_group.then_some("leave")).process_group(0);
+        let mut run = run.stdout(File::create(user.path("got")).unwrap()).spawn().unwrap();
+        wait_until("the command starts", || user.path("started").exists());
+        let got = || fs::read_to_string(user.path("got")).unwrap();
+
+        let script = script.replace("PID", &run.id().to_string());
+        for name in names.split(' ') {
+            user.shell(&script.replace("NAME", name)).succeeded();
+            wait_until("the signal arrives", || got().contains(name));
+        }
+        // Signals are passed on in order, so any second copy comes before this one.
+        user.shell(&format!("kill -s USR2 {}", run.id())).succeeded();
+        assert!(run.wait().unwrap().success());
+        assert_eq!(got().replace('\n', " ").trim_end(), names, "{script}");
     }
 }
