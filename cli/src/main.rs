@@ -16,6 +16,7 @@ mod run;
 mod selftest;
 mod session;
 mod settings;
+mod stats;
 mod tasks;
 mod witness;
 

@@ -1,16 +1,18 @@
 //! `qedr-rs run`.
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use qedr_emu_api::Stats;
 
 use crate::libibverbs::Libibverbs;
+use crate::nic::{self, Nic};
 use crate::process::{Ending, Supervisor};
 use crate::provider::Provider;
 use crate::session::Session;
-use crate::{emulation, helper, nic, settings};
+use crate::stats::{ProviderLog, StatsFile};
+use crate::{emulation, helper, settings};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -27,9 +29,13 @@ pub struct Arguments {
     #[arg(value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
 
-    /// On exit, write the provider's path and the NICs' counts to FILE, as JSON
-    #[arg(long, value_name = "FILE", requires = "emulate", help_heading = "Emulator")]
+    /// On exit, write the provider's path and the counts of each doorbell path to FILE, as JSON
+    #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
+
+    /// Exit with 1 if the NIC saw a violation, even though the command succeeded
+    #[arg(long, requires = "emulate", help_heading = "Emulator")]
+    strict: bool,
 
     #[command(flatten)]
     emulator: emulation::Options,
@@ -38,41 +44,65 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<Ending> {
     settings::warn_of_mistyped();
     let provider = if arguments.stock { Provider::Stock } else { Provider::Ours };
+    ensure!(
+        arguments.emulate || !arguments.stock || arguments.stats.is_none(),
+        "the stock provider keeps no counts, so --stock --stats needs --emulate"
+    );
     let supervisor = Supervisor::new()?;
     let libibverbs = Libibverbs::find()?;
     if provider == Provider::Ours {
         libibverbs.ensure_supported()?;
     }
     let session = Session::new(provider, arguments.emulate.then_some(&arguments.emulator))?;
-    if !arguments.emulate {
-        ensure_nics_served(&supervisor, &session, provider)?;
-    }
-    let stats_file = arguments.stats.as_deref().map(emulation::create).transpose()?;
+    let cards = match arguments.emulate {
+        true => Vec::new(),
+        false => usable_cards(&supervisor, &session, provider)?,
+    };
+    let stats_file = arguments.stats.as_deref().map(StatsFile::create).transpose()?;
 
-    let ending =
-        supervisor.run(session.command(&arguments.command[0]).args(&arguments.command[1..]))?;
+    let mut command = session.command(&arguments.command[0]);
+    command.args(&arguments.command[1..]);
+    let log = (stats_file.is_some() && provider == Provider::Ours)
+        .then(|| ProviderLog::attach(&mut command, session.directory()));
+    let ending = supervisor.run(&mut command)?;
 
-    if let Some(emulation) = &session.emulation {
-        let stats = emulation.stats()?;
-        if let Some(mut file) = stats_file {
-            let json = serde_json::to_string_pretty(&stats)?;
-            writeln!(file, "{json}").context("cannot write the --stats file")?;
+    let lines = log.map(ProviderLog::finish).transpose()?;
+    let Some(emulation) = &session.emulation else {
+        if let (Some(file), Some(lines)) = (stats_file, lines) {
+            file.write_for_card(cards.first().and_then(|card| card.provider.as_deref()), &lines)?;
         }
-        if let Some(library) = stats.provider {
-            let served = Provider::of(library.as_ref());
-            ensure!(served == provider, "{library} served the device, instead of {provider}");
-        }
+        return Ok(ending);
+    };
+    let stats = emulation.stats()?;
+    if let Some(file) = stats_file {
+        file.write_for_model(&stats, lines.as_deref())?;
     }
-    Ok(ending)
+    judge(&stats, provider, arguments.strict, ending)
 }
 
-/// libibverbs would hand a NIC to the other provider without a word.
-fn ensure_nics_served(supervisor: &Supervisor, session: &Session, wanted: Provider) -> Result<()> {
+/// How a run on the NIC model ends, given what the model saw and how the command ended.
+fn judge(stats: &Stats, provider: Provider, strict: bool, ending: Ending) -> Result<Ending> {
+    if let Some(library) = &stats.provider {
+        let served = Provider::of(library.as_ref());
+        ensure!(served == provider, "{library} served the device, instead of {provider}");
+    }
+    let violations = &stats.counters.violations;
+    if !strict || violations.is_empty() {
+        return Ok(ending);
+    }
+    let list: Vec<_> = violations.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
+    eprintln!("qedr-rs: --strict: the NIC saw violations: {}", list.join(", "));
+    Ok(if ending == Ending::SUCCESS { Ending::Code(1) } else { ending })
+}
+
+/// Fails unless `wanted` serves them: libibverbs would hand one to the other without a word.
+fn usable_cards(supervisor: &Supervisor, session: &Session, wanted: Provider) -> Result<Vec<Nic>> {
     nic::ensure_any()?;
     let mut nics = helper::survey(supervisor, session)?;
     // A container may see devices that it cannot open, beside the one it was given.
     if nics.iter().any(|nic| nic.error.is_none()) {
         nics.retain(|nic| nic.error.is_none());
     }
-    nics.iter().try_for_each(|nic| nic.ensure_served_by(wanted))
+    nics.iter().try_for_each(|nic| nic.ensure_served_by(wanted))?;
+    Ok(nics)
 }

@@ -17,7 +17,7 @@ use crate::provider::Provider;
 pub struct Session {
     environment: Vec<(&'static str, OsString)>,
     pub emulation: Option<Emulation>,
-    _directory: TempDir,
+    directory: TempDir,
 }
 
 impl Session {
@@ -30,15 +30,24 @@ impl Session {
             // Named outright, so that it wins even where ours is enabled.
             Provider::Stock => PathBuf::from("qedr"),
         };
-        let mut environment = vec![first_in("RDMAV_DRIVERS", &driver)];
+        let mut environment = vec![first_in("RDMAV_DRIVERS", driver)];
         let mut emulation = None;
         if let Some(options) = emulate {
             environment.push(last_in("LD_PRELOAD", &EMULATOR.place_in(path)?));
+            // For a program whose own default options take the place of the emulator's.
+            environment.push(first_in("ASAN_OPTIONS", "verify_asan_link_order=0"));
+            // The NIC's thread must not stop a program from using a NIC in a forked child.
+            environment.push(first_in("TSAN_OPTIONS", "die_after_fork=0"));
             environment.push((DIRECTORY_VARIABLE, path.into()));
             environment.push((sysfs::VARIABLE, sysfs::root(path).into()));
             emulation = Some(Emulation::prepare(path, provider, options)?);
         }
-        Ok(Self { environment, emulation, _directory: directory })
+        Ok(Self { environment, emulation, directory })
+    }
+
+    /// It is deleted with the session.
+    pub fn directory(&self) -> &Path {
+        self.directory.path()
     }
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
@@ -66,7 +75,7 @@ fn inherited(variable: &str) -> Option<OsString> {
     env::var_os(variable).filter(|list| !list.is_empty())
 }
 
-fn first_in(variable: &'static str, entry: &Path) -> (&'static str, OsString) {
+fn first_in(variable: &'static str, entry: impl Into<OsString>) -> (&'static str, OsString) {
     let entries: Vec<_> = [entry.into()].into_iter().chain(inherited(variable)).collect();
     (variable, entries.join(OsStr::new(":")))
 }

@@ -15,7 +15,8 @@ fn mistakes_get_one_line() {
     for (arguments, code, text) in [
         ("run --emulat true", 2, "a similar argument exists: '--emulate'"),
         ("run --emulate", 2, "<COMMAND>"),
-        ("run --stats file true", 2, "--emulate"),
+        ("run --strict true", 2, "--emulate"),
+        ("run --stock --stats file true", 125, "the stock provider keeps no counts"),
         ("run --lose-packets 0.1 true", 2, "--emulate"),
         ("run --emulate --lose-packets 10% true", 2, "from 0 to 1"),
         ("run --emulate --addr 192.0.2.1 true", 2, "loopback"),

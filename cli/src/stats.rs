@@ -1,0 +1,126 @@
+//! The file of `--stats`, from the provider's own counts and the NIC model's.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, io};
+
+use anyhow::{Context, Result};
+use qedr_emu_api::Stats;
+use serde::{Deserialize, Serialize};
+
+use crate::emulation;
+use crate::settings::STATS;
+
+const PLAIN_REASONS: [&str; 6] =
+    ["busy", "list", "too_long", "loopback", "no_window", "unsupported"];
+
+/// A line of the provider's, or a sum of them.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Counts {
+    edpm: u64,
+    ldpm: u64,
+    sq_doorbells: u64,
+    #[serde(flatten)]
+    choices: Choices,
+}
+
+/// What only the provider knows.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Choices {
+    signals_added: u64,
+    /// Why sends took the plain doorbell.
+    plain: BTreeMap<String, u64>,
+}
+
+impl Counts {
+    fn sum(lines: &[u8]) -> Result<Self> {
+        let mut sum = Self::default();
+        sum.choices.plain.extend(PLAIN_REASONS.map(|reason| (reason.into(), 0)));
+        for line in serde_json::Deserializer::from_slice(lines).into_iter::<Self>() {
+            let line = line.context("cannot read the provider's counts")?;
+            sum.edpm += line.edpm;
+            sum.ldpm += line.ldpm;
+            sum.sq_doorbells += line.sq_doorbells;
+            sum.choices.signals_added += line.choices.signals_added;
+            for (reason, count) in line.choices.plain {
+                *sum.choices.plain.entry(reason).or_default() += count;
+            }
+        }
+        Ok(sum)
+    }
+}
+
+/// The provider's lines for one run, apart from those of any other.
+pub struct ProviderLog(PathBuf);
+
+impl ProviderLog {
+    /// Has the processes of `command` write theirs in `directory`.
+    pub fn attach(command: &mut Command, directory: &Path) -> Self {
+        let path = directory.join("provider-stats");
+        command.env(STATS, &path);
+        Self(path)
+    }
+
+    /// Gives the lines, after adding them to the file that the user named, if any.
+    pub fn finish(self) -> Result<Vec<u8>> {
+        let lines = match fs::read(self.0) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            lines => lines?,
+        };
+        if let Some(path) = env::var_os(STATS).filter(|path| !path.is_empty())
+            && let Err(error) = append(path.as_ref(), &lines)
+        {
+            eprintln!("qedr-rs: {STATS}: cannot write {}: {error}", path.display());
+        }
+        Ok(lines)
+    }
+}
+
+fn append(path: &Path, lines: &[u8]) -> io::Result<()> {
+    File::options().append(true).create(true).open(path)?.write_all(lines)
+}
+
+pub struct StatsFile(File);
+
+impl StatsFile {
+    /// Before the command runs, so that a bad path wastes no run.
+    pub fn create(path: &Path) -> Result<Self> {
+        emulation::create(path).map(Self)
+    }
+
+    /// A card counts nothing for us, so there are only the `lines` of `provider`.
+    pub fn write_for_card(self, provider: Option<&Path>, lines: &[u8]) -> Result<()> {
+        #[derive(Serialize)]
+        struct Contents {
+            provider: Option<String>,
+            #[serde(flatten)]
+            counts: Counts,
+        }
+        let provider = provider.filter(|_| !lines.is_empty());
+        let provider = provider.map(|path| path.to_string_lossy().into_owned());
+        self.write(&Contents { provider, counts: Counts::sum(lines)? })
+    }
+
+    /// The stock provider has no `lines`.
+    pub fn write_for_model(self, stats: &Stats, lines: Option<&[u8]>) -> Result<()> {
+        #[derive(Serialize)]
+        struct Contents<'a> {
+            #[serde(flatten)]
+            stats: &'a Stats,
+            #[serde(flatten)]
+            choices: Option<Choices>,
+        }
+        let choices = lines.map(Counts::sum).transpose()?.map(|counts| counts.choices);
+        self.write(&Contents { stats, choices })
+    }
+
+    fn write(mut self, contents: &impl Serialize) -> Result<()> {
+        let json = serde_json::to_string_pretty(contents)?;
+        writeln!(self.0, "{json}").context("cannot write the --stats file")
+    }
+}
