@@ -79,6 +79,7 @@ impl Emulation {
         fs::write(directory.join(config::CONFIG_FILE), serde_json::to_vec(&config)?)?;
         fs::write(directory.join(config::QUIRKS_FILE), serde_json::to_vec(&options.quirks)?)?;
         sysfs::write(directory, &config)?;
+        list_devices(directory, claims.len())?;
         fs::create_dir(directory.join(config::TALLY_DIRECTORY))?;
         if let Some(path) = &options.record {
             create(path)?;
@@ -104,6 +105,14 @@ impl Emulation {
         let provider = provider.map(|path| path.to_string_lossy().into_owned());
         Ok(Stats { provider, counters: Counters::from_tally(&sums) })
     }
+}
+
+/// What a program finds when it lists `/dev/infiniband`.
+fn list_devices(directory: &Path, nics: usize) -> io::Result<()> {
+    let devices = directory.join("dev/infiniband");
+    fs::create_dir_all(&devices)?;
+    let mut names = (0..nics).map(|nic| format!("uverbs{nic}")).chain(["rdma_cm".into()]);
+    names.try_for_each(|name| symlink("/dev/null", devices.join(name)))
 }
 
 pub fn create(path: &Path) -> Result<File> {

@@ -1,12 +1,10 @@
 //! The files of `/dev/infiniband`.
 
-use std::ffi::CStr;
 use std::os::fd::RawFd;
 
 use nix::Result;
 use nix::errno::Errno;
 
-use crate::process::signals;
 use crate::{cm, kernel};
 
 pub enum Device {
@@ -19,9 +17,8 @@ pub enum Device {
 }
 
 impl Device {
-    /// Gives `None` for a path that is none of the emulator's business.
-    pub fn at(path: &CStr) -> Option<Self> {
-        let name = path.to_str().ok()?.strip_prefix("/dev/infiniband/")?;
+    /// The one with this file name. Gives `None` outside a run.
+    pub fn named(name: &str) -> Option<Self> {
         let nics = crate::config()?.addresses.len();
         Some(match name.strip_prefix("uverbs").and_then(|number| number.parse().ok()) {
             Some(nic) if nic < nics => Self::Verbs { nic },
@@ -31,7 +28,6 @@ impl Device {
     }
 
     pub fn open(self) -> Result<RawFd> {
-        signals::take_over_faults();
         match self {
             Self::Verbs { nic } => kernel::open(nic),
             Self::ConnectionManager => cm::open(),

@@ -1,6 +1,6 @@
 //! A preloaded library that stands in for `qedr.ko` and a FastLinQ NIC.
 //!
-//! [`process`] catches the program's libc calls and doorbell stores. They reach the [`kernel`] and
+//! [`hooks`] catches the program's libc calls and doorbell stores. They reach the [`kernel`] and
 //! the NICs of `qedr-nic`, which live in the process's one [`machine`] and are joined by a [`wire`].
 #![cfg(target_arch = "x86_64")]
 
@@ -9,6 +9,7 @@ mod calls;
 mod cm;
 mod devices;
 mod faults;
+mod hooks;
 mod kernel;
 mod machine;
 mod node;
@@ -19,13 +20,13 @@ mod service;
 mod wire;
 
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::OnceLock;
 use std::{env, fs, io};
 
 use nix::errno::Errno;
 use qedr_emu_api::config::{CONFIG_FILE, Config, DIRECTORY_VARIABLE, QUIRKS_FILE, Quirks};
 
-use process::{memory, spawn};
+use process::{lock, memory, spawn};
 
 /// What `qedr-rs run` prepared.
 struct Run {
@@ -54,9 +55,4 @@ fn config() -> Option<&'static Config> {
 
 fn errno(error: io::Error) -> Errno {
     error.try_into().unwrap_or(Errno::EIO)
-}
-
-/// A panic ends the process, so nobody meets a poisoned lock.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -9,12 +9,12 @@ use qedr_emu_api::config::Config;
 use qedr_nic::Nic;
 use slab::Slab;
 
+use crate::Run;
 use crate::bus::{Bus, Slot};
 use crate::kernel::{Context, Driver, QpAddress};
-use crate::process::Uninterrupted;
-use crate::service::Service;
+use crate::process::{as_kernel, lock};
+use crate::service::{Service, Wake};
 use crate::wire::Datagram;
-use crate::{Run, lock};
 
 pub static MACHINE: Mutex<Option<Machine>> = Mutex::new(None);
 
@@ -33,15 +33,16 @@ pub struct Machine {
 
 /// Runs `work` on the machine, which the first call starts, and then all that follows from it.
 pub fn with<T>(work: impl FnOnce(&mut Machine) -> Result<T>) -> Result<T> {
-    let _whole = Uninterrupted::new();
-    let mut slot = lock(&MACHINE);
-    let machine = match &mut *slot {
-        Some(machine) => machine,
-        None => slot.insert(Machine::new(crate::run().ok_or(Errno::ENODEV)?)?),
-    };
-    let result = work(machine);
-    machine.settle();
-    result
+    as_kernel(|| {
+        let mut slot = lock(&MACHINE);
+        let machine = match &mut *slot {
+            Some(machine) => machine,
+            None => slot.insert(Machine::new(crate::run().ok_or(Errno::ENODEV)?)?),
+        };
+        let result = work(machine);
+        machine.settle();
+        result
+    })
 }
 
 /// As [`with`], for a caller that exists only because the machine does.
@@ -49,6 +50,19 @@ pub fn if_running(work: impl FnOnce(&mut Machine)) {
     let _ = with(|machine| {
         work(machine);
         Ok(())
+    });
+}
+
+/// What the service thread does when it wakes.
+fn attend(wakes: &mut dyn Iterator<Item = Wake>) {
+    if_running(|machine| {
+        for wake in wakes {
+            match wake {
+                Wake::Timer => machine.service.iter_mut().for_each(Service::note_timer),
+                Wake::Port(port) => machine.bus.wire.receive(port),
+            }
+        }
+        machine.tick();
     });
 }
 
@@ -66,7 +80,7 @@ impl Machine {
             contexts: Slab::new(),
             unpaired: None,
             bus: Bus::new(run)?,
-            service: (!config.device.inert).then(Service::start).transpose()?,
+            service: (!config.device.inert).then(|| Service::start(attend)).transpose()?,
         })
     }
 

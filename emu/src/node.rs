@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::mem;
+use std::ops::RangeInclusive;
 use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -11,8 +12,7 @@ use std::sync::{Arc, Mutex};
 use nix::Result;
 use nix::errno::Errno;
 
-use crate::lock;
-use crate::process::Uninterrupted;
+use crate::process::{Uninterrupted, lock};
 
 /// An open file. It is dropped when the program closes it.
 pub trait Node: Any + Send + Sync {
@@ -48,13 +48,17 @@ fn in_table(descriptor: RawFd) -> &'static AtomicBool {
 
 /// Hands `descriptor` to the program.
 pub fn register(descriptor: OwnedFd, node: Arc<dyn Node>) -> RawFd {
-    let _whole = Uninterrupted::new();
     let descriptor = descriptor.into_raw_fd();
     OWNER.store(std::process::id(), Relaxed);
+    insert(descriptor, node);
+    descriptor
+}
+
+fn insert(descriptor: RawFd, node: Arc<dyn Node>) {
+    let _whole = Uninterrupted::new();
     in_table(descriptor).store(true, Relaxed);
     // One that is still here was closed behind libc's back. Dropping it could need a lock we hold.
     mem::forget(lock(&TABLE).insert(descriptor, node));
-    descriptor
 }
 
 pub fn get(descriptor: RawFd) -> Option<Arc<dyn Node>> {
@@ -66,13 +70,35 @@ pub fn get_as<T: Node>(descriptor: RawFd) -> Option<Arc<T>> {
     (get(descriptor)? as Arc<dyn Any + Send + Sync>).downcast().ok()
 }
 
+fn is_owner() -> bool {
+    OWNER.load(Relaxed) == std::process::id()
+}
+
 /// To be called before the descriptor is closed.
 pub fn remove(descriptor: RawFd) {
-    if in_table(descriptor).load(Relaxed) && OWNER.load(Relaxed) == std::process::id() {
+    if in_table(descriptor).load(Relaxed) && is_owner() {
         let _whole = Uninterrupted::new();
         in_table(descriptor).store(false, Relaxed);
         let node = lock(&TABLE).remove(&descriptor);
         drop(node);
+    }
+}
+
+/// To be called before these are closed.
+pub fn remove_all(descriptors: RangeInclusive<u32>) {
+    if is_owner() {
+        let _whole = Uninterrupted::new();
+        let all: Vec<_> = lock(&TABLE).keys().copied().collect();
+        all.into_iter().filter(|open| descriptors.contains(&(*open as u32))).for_each(remove);
+    }
+}
+
+/// To be called once `copy` is a duplicate of `original`, in place of whatever it was.
+pub fn duplicate(original: RawFd, copy: RawFd) {
+    let node = get(original);
+    remove(copy);
+    if let Some(node) = node.filter(|_| is_owner()) {
+        insert(copy, node);
     }
 }
 

@@ -12,8 +12,9 @@ use nix::Result;
 use qedr_emu_api::config::{PCAP_LINK, RECORD_LINK, TALLY_DIRECTORY};
 use qedr_emu_api::{Counters, Record, RecordKind, TALLY_SLOTS, Tallied, Violation};
 
+use crate::process::{complain, memory};
 use crate::wire::Datagram;
-use crate::{Run, errno, memory};
+use crate::{Run, errno};
 
 /// Further violations of a kind are only counted.
 const VIOLATIONS_SHOWN: u64 = 10;
@@ -99,11 +100,6 @@ impl Log {
             *slot = None;
         }
     }
-}
-
-/// One write, so that the lines of several processes stay whole.
-fn complain(message: fmt::Arguments) {
-    let _ = io::stderr().write_all(format!("qedr-emu: {message}\n").as_bytes());
 }
 
 /// A process id comes round again after `exec`, so the name has a second number.

@@ -8,10 +8,19 @@ use nix::Result;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
-use crate::machine::{self, Machine};
+use crate::process::spawn;
 
 /// Any other token is the number of one of the wire's ports.
 const TIMER: u64 = u64::MAX;
+
+pub enum Wake {
+    Timer,
+    /// Packets wait at this port of the wire.
+    Port(usize),
+}
+
+/// Deals with the causes of one waking.
+type Attend = fn(&mut dyn Iterator<Item = Wake>);
 
 pub struct Service {
     epoll: Arc<Epoll>,
@@ -20,17 +29,22 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn start() -> Result<Self> {
+    pub fn start(attend: Attend) -> Result<Self> {
         let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
         let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
         epoll.add(&timer, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, TIMER))?;
         let watched = Arc::clone(&epoll);
-        crate::spawn("qedr-nic", move || serve(&watched));
+        spawn("qedr-nic", move || serve(&watched, attend));
         Ok(Self { epoll, timer, wakes_at: None })
     }
 
     pub fn watch(&self, socket: impl AsFd, port: usize) -> Result<()> {
         self.epoll.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, port as u64))
+    }
+
+    /// To be called for each [`Wake::Timer`].
+    pub fn note_timer(&mut self) {
+        self.wakes_at = None;
     }
 
     /// Waking early does no harm, so a timer that is already set sooner is left alone.
@@ -45,23 +59,17 @@ impl Service {
     }
 }
 
-fn serve(epoll: &Epoll) {
+fn serve(epoll: &Epoll, attend: Attend) {
+    let cause = |event: &EpollEvent| match event.data() {
+        TIMER => Wake::Timer,
+        port => Wake::Port(port as usize),
+    };
     let mut ready = [EpollEvent::empty(); 64];
     loop {
         match epoll.wait(&mut ready, EpollTimeout::NONE) {
-            Ok(count) => machine::if_running(|machine| attend(machine, &ready[..count])),
+            Ok(count) => attend(&mut ready[..count].iter().map(cause)),
             Err(nix::Error::EINTR) => {}
             Err(error) => return eprintln!("qedr-emu: the NICs have stopped: {error}"),
         }
     }
-}
-
-fn attend(machine: &mut Machine, ready: &[EpollEvent]) {
-    for event in ready {
-        match (event.data(), &mut machine.service) {
-            (TIMER, Some(service)) => service.wakes_at = None,
-            (port, _) => machine.bus.wire.receive(port as usize),
-        }
-    }
-    machine.tick();
 }

@@ -18,8 +18,14 @@ use qedr_nic::frame::Route;
 use qedr_nic::packet::MAX_PAYLOAD;
 
 use crate::errno;
+use crate::process::complain;
 
-const ICIDS_IN_BLOCK: u16 = 512;
+/// The lower half of the icids come in large blocks, so that many QPs need few sockets, and the
+/// upper half in small ones, so that many processes can share a NIC.
+const LARGE_BLOCK: u16 = 512;
+const SMALL_BLOCK: u16 = 16;
+const FIRST_SMALL: u16 = 1 << 15;
+const BLOCKS: u16 = FIRST_SMALL / LARGE_BLOCK + FIRST_SMALL / SMALL_BLOCK;
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 /// How long a reordered packet waits for another to overtake it.
 const HOLD: Duration = Duration::from_micros(200);
@@ -47,7 +53,18 @@ pub struct Wire {
 
 /// Where a QP's packets go.
 pub fn address_of(nic: Ipv4Addr, qp_number: u32) -> SocketAddrV4 {
-    SocketAddrV4::new(nic, ROCE_PORT + qp_number as u16 / ICIDS_IN_BLOCK)
+    let block = match (qp_number as u16).checked_sub(FIRST_SMALL) {
+        None => qp_number as u16 / LARGE_BLOCK,
+        Some(above) => FIRST_SMALL / LARGE_BLOCK + above / SMALL_BLOCK,
+    };
+    SocketAddrV4::new(nic, ROCE_PORT + block)
+}
+
+fn blocks() -> impl Iterator<Item = RangeInclusive<u16>> {
+    let cut = |icids: RangeInclusive<u16>, size: u16| {
+        icids.step_by(size.into()).map(move |first| first..=first + (size - 1))
+    };
+    cut(0..=FIRST_SMALL - 1, LARGE_BLOCK).chain(cut(FIRST_SMALL..=u16::MAX, SMALL_BLOCK))
 }
 
 impl Wire {
@@ -57,8 +74,8 @@ impl Wire {
         nic: usize,
         ip: Ipv4Addr,
     ) -> Result<(RangeInclusive<u16>, usize, &UdpSocket)> {
-        for first in (0..=u16::MAX).step_by(ICIDS_IN_BLOCK.into()) {
-            let address = address_of(ip, first.into());
+        for icids in blocks() {
+            let address = address_of(ip, (*icids.start()).into());
             let socket = match UdpSocket::bind(address) {
                 Err(error) if error.kind() == ErrorKind::AddrInUse => continue,
                 bound => bound.map_err(errno)?,
@@ -67,8 +84,12 @@ impl Wire {
             setsockopt(&socket, sockopt::RcvBuf, &SOCKET_BUFFER_BYTES)?;
             let number = self.ports.len();
             self.ports.push(Port { nic, address, socket });
-            return Ok((first..=first + (ICIDS_IN_BLOCK - 1), number, &self.ports[number].socket));
+            return Ok((icids, number, &self.ports[number].socket));
         }
+        complain(format_args!(
+            "qedr{nic} has QPs in as many processes as it can serve, at most {BLOCKS}; \
+             use more NICs, with --nics or a run for each process"
+        ));
         Err(Errno::ENOMEM)
     }
 

@@ -22,9 +22,22 @@ pub struct Built {
 pub fn compile(source: &str, options: &[&str]) -> Built {
     let directory = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).expect("a temporary directory");
     let path = directory.path().join(source).with_extension("");
-    let mut compiler = Command::new("cc");
-    compiler.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("programs/c"));
-    compiler.args(["-Wall", "-Wextra", "-Werror", source, "-o"]).arg(&path).args(options);
-    output_of(&mut compiler);
+    build(Command::new("cc"), source, &path, options);
     Built { path: path.to_str().expect("the path is text").into(), _directory: directory }
+}
+
+/// Builds `target/tmp/NAME`, which stays, so that tests can share it. Gives its path.
+pub fn compile_as(name: &str, compiler: Command, source: &str, options: &[&str]) -> String {
+    let directory = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).expect("a temporary directory");
+    let (new, path) = (directory.path().join(name), directory.path().with_file_name(name));
+    build(compiler, source, &new, options);
+    // A test in another process may be running the last build.
+    std::fs::rename(new, &path).expect("the program can be moved");
+    path.to_str().expect("the path is text").into()
+}
+
+fn build(mut compiler: Command, source: &str, path: &Path, options: &[&str]) {
+    compiler.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("programs/c"));
+    compiler.args(["-Wall", "-Wextra", "-Werror", source, "-o"]).arg(path).args(options);
+    output_of(&mut compiler);
 }

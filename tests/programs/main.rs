@@ -3,6 +3,7 @@
 mod capture;
 mod compile;
 mod failures;
+mod habits;
 mod libfabric;
 mod pair;
 mod perftest;

@@ -9,6 +9,7 @@ use crate::packages;
 const TEST_PACKAGES: &[&str] = &[
     "dpkg-dev",
     "gcc",
+    "gdb",
     "git",
     "gzip",
     "libfabric-bin",
@@ -21,6 +22,7 @@ const TEST_PACKAGES: &[&str] = &[
     "rdmacm-utils",
     "tshark",
     "ucx-utils",
+    "valgrind",
 ];
 
 const SHELL_SCRIPTS: &[&str] = &[".ci/run", "xtask/debian/prerm"];

@@ -1,6 +1,7 @@
 //! The program's memory, as a kernel or a NIC reaches it: a bad address is an error, not a crash.
 //!
 //! The addresses are ones that the program gave to the device, so no Rust value lives there.
+//! The caller must be `Uninterrupted`, as the program may have blocked the signal of a fault.
 
 use std::arch::global_asm;
 use std::fs::File;
@@ -10,6 +11,10 @@ use std::sync::atomic::AtomicU64;
 
 use nix::Result;
 use nix::errno::Errno;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::unistd::ftruncate;
+
+use super::checkers;
 
 pub const PAGE_BYTES: u64 = 4096;
 
@@ -61,7 +66,9 @@ fn check(succeeded: bool) -> Result<()> {
 /// After an error, the bytes before the bad address have been read.
 pub fn read(address: u64, into: &mut [u8]) -> Result<()> {
     // SAFETY: `into` has that length, and a fault is caught.
-    check(unsafe { qedr_emu_copy(into.as_mut_ptr(), address as _, into.len()) })
+    let succeeded = unsafe { qedr_emu_copy(into.as_mut_ptr(), address as _, into.len()) };
+    checkers::mark_initialised(into.as_ptr().addr(), into.len());
+    check(succeeded)
 }
 
 pub fn bytes(address: u64, length: usize) -> Result<Vec<u8>> {
@@ -80,7 +87,9 @@ pub fn write(address: u64, from: &[u8]) -> Result<()> {
 pub fn write_value<T: ?Sized>(address: u64, value: &T, room: usize) -> Result<()> {
     let length = room.min(size_of_val(value));
     // SAFETY: `value` has that length, and a fault is caught.
-    check(unsafe { qedr_emu_copy(address as _, ptr::from_ref(value).cast(), length) })
+    check(unsafe { qedr_emu_copy(address as _, ptr::from_ref(value).cast(), length) })?;
+    checkers::mark_initialised(address as usize, length);
+    Ok(())
 }
 
 pub fn load(address: u64) -> Result<[u8; 8]> {
@@ -114,17 +123,22 @@ fn map(length: usize, rights: i32, flags: i32, file: i32) -> Result<NonNull<libc
     NonNull::new(address).filter(|_| address != libc::MAP_FAILED).ok_or_else(Errno::last)
 }
 
-/// Zeroed pages, for the program to unmap.
+/// Zeroed pages, for the program to unmap. Those that are not `accessible` raise SIGBUS.
 pub fn map_pages(length: usize, accessible: bool) -> Result<u64> {
-    let rights = if accessible { libc::PROT_READ | libc::PROT_WRITE } else { libc::PROT_NONE };
-    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_POPULATE;
-    map(length, rights, flags, -1).map(|address| address.as_ptr() as u64)
+    let rights = libc::PROT_READ | libc::PROT_WRITE;
+    let address = if accessible {
+        map(length, rights, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_POPULATE, -1)
+    } else {
+        let empty = memfd_create("qedr-doorbells", MFdFlags::MFD_CLOEXEC)?;
+        map(length, rights, libc::MAP_SHARED, empty.as_raw_fd())
+    };
+    address.map(|address| address.as_ptr() as u64)
 }
 
 /// Counters that are the contents of `file`, and so outlive a process that is killed.
 pub fn map_counters<const N: usize>(file: &File) -> Result<&'static [AtomicU64; N]> {
     let length = size_of::<[AtomicU64; N]>();
-    file.set_len(length as u64).map_err(crate::errno)?;
+    ftruncate(file, length as i64)?;
     let rights = libc::PROT_READ | libc::PROT_WRITE;
     // SAFETY: the mapping is aligned, long enough and never unmapped, and any bytes are counters.
     Ok(unsafe { map(length, rights, libc::MAP_SHARED, file.as_raw_fd())?.cast().as_ref() })

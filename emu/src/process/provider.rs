@@ -4,8 +4,14 @@ use std::ffi::{CStr, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::thread::as_kernel;
+
 /// The library on this thread's stack that called libibverbs.
 pub fn on_stack() -> Option<PathBuf> {
+    as_kernel(search_stack)
+}
+
+fn search_stack() -> Option<PathBuf> {
     let mut frames = [std::ptr::null_mut(); 64];
     // SAFETY: the array has that length.
     let depth = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as i32) };

@@ -1,61 +1,38 @@
-//! The C functions that this library exports, other than those about signals.
-//!
-//! Each has the contract of libc's. On x86-64 a variadic argument is passed like any other, and
-//! the `64` and `__x` names are the same calls.
+//! The calls on descriptors.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_ulong};
+use std::ffi::{c_int, c_uint, c_ulong};
 use std::slice;
 
 use nix::errno::Errno;
 
-use super::{memory, next};
-use crate::devices::Device;
+use super::next::to_c;
+use super::paths::STAND_IN;
+use crate::process::{Uninterrupted, memory};
 use crate::{calls, node};
 
-/// Stands behind every device, with the same device number.
-const STAND_IN: &CStr = c"/dev/null";
-
-fn to_c<T: From<i8>>(result: nix::Result<T>) -> T {
-    result.unwrap_or_else(|error| {
-        error.set();
-        T::from(-1)
-    })
-}
-
-unsafe fn device_at(path: *const c_char) -> Option<Device> {
-    // SAFETY: a path that is not null is a C string.
-    (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) }).and_then(Device::at)
-}
-
-/// Exports further names for the functions here.
-macro_rules! aliases {
-    ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty = $call:expr;)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
-            // SAFETY: both names have the same contract.
-            unsafe { $call }
-        }
-    )*};
+next! {
+    fn close(file: c_int) -> c_int;
+    fn close_range(first: c_uint, last: c_uint, flags: c_uint) -> c_int;
+    fn closefrom(first: c_int) -> c_int;
+    fn dup(file: c_int) -> c_int;
+    fn dup2(file: c_int, copy: c_int) -> c_int;
+    fn dup3(file: c_int, copy: c_int, flags: c_int) -> c_int;
+    fn fcntl(file: c_int, command: c_int, argument: u64) -> c_int;
+    fn read(file: c_int, buffer: *mut u8, length: usize) -> isize;
+    fn __read_chk(file: c_int, buffer: *mut u8, length: usize, room: usize) -> isize;
+    fn write(file: c_int, buffer: *const u8, length: usize) -> isize;
+    fn ioctl(file: c_int, request: c_ulong, argument: u64) -> c_int;
+    fn mmap(hint: u64, length: usize, rights: c_int, flags: c_int, file: c_int, offset: u64) -> i64;
+    fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
 }
 
 aliases! {
-    open64(path: *const c_char, flags: c_int, mode: c_uint) -> c_int = open(path, flags, mode);
-    __open_2(path: *const c_char, flags: c_int) -> c_int = open(path, flags, 0);
-    __open64_2(path: *const c_char, flags: c_int) -> c_int = open(path, flags, 0);
-    stat64(path: *const c_char, out: u64) -> c_int = stat(path, out);
-    __xstat(_version: c_int, path: *const c_char, out: u64) -> c_int = stat(path, out);
-    __xstat64(_version: c_int, path: *const c_char, out: u64) -> c_int = stat(path, out);
+    fcntl64(file: c_int, command: c_int, argument: u64) -> c_int = fcntl(file, command, argument);
     fstat64(file: c_int, out: u64) -> c_int = fstat(file, out);
     __fxstat(_version: c_int, file: c_int, out: u64) -> c_int = fstat(file, out);
     __fxstat64(_version: c_int, file: c_int, out: u64) -> c_int = fstat(file, out);
     mmap64(hint: u64, length: usize, rights: c_int, flags: c_int, file: c_int, offset: u64) -> i64
         = mmap(hint, length, rights, flags, file, offset);
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn open(path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
-    // SAFETY: the arguments are the caller's.
-    unsafe { device_at(path).map_or_else(|| next::open(path, flags, mode), |at| to_c(at.open())) }
 }
 
 #[unsafe(no_mangle)]
@@ -65,36 +42,83 @@ unsafe extern "C-unwind" fn close(file: c_int) -> c_int {
     unsafe { next::close(file) }
 }
 
-/// The path that the kernel is asked about in place of `path`.
-unsafe fn real_path(path: *const c_char) -> *const c_char {
+#[unsafe(no_mangle)]
+unsafe extern "C" fn close_range(first: c_uint, last: c_uint, flags: c_uint) -> c_int {
+    if flags == 0 {
+        node::remove_all(first..=last);
+    }
+    // SAFETY: the arguments are the caller's.
+    unsafe { next::close_range(first, last, flags) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn closefrom(first: c_int) {
+    node::remove_all(first.max(0) as u32..=u32::MAX);
     // SAFETY: the argument is the caller's.
-    match unsafe { device_at(path) } {
-        None => path,
-        Some(Device::Missing) => c"".as_ptr(),
-        Some(_) => STAND_IN.as_ptr(),
+    unsafe { next::closefrom(first) };
+}
+
+/// Takes and gives the result of a call that duplicates `file`.
+fn duplicated(file: c_int, copy: c_int) -> c_int {
+    if copy >= 0 && copy != file {
+        node::duplicate(file, copy);
+    }
+    copy
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dup(file: c_int) -> c_int {
+    // SAFETY: the argument is the caller's.
+    duplicated(file, unsafe { next::dup(file) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dup2(file: c_int, copy: c_int) -> c_int {
+    // SAFETY: the arguments are the caller's.
+    duplicated(file, unsafe { next::dup2(file, copy) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dup3(file: c_int, copy: c_int, flags: c_int) -> c_int {
+    // SAFETY: the arguments are the caller's.
+    duplicated(file, unsafe { next::dup3(file, copy, flags) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn fcntl(file: c_int, command: c_int, argument: u64) -> c_int {
+    // SAFETY: the arguments are the caller's.
+    let result = unsafe { next::fcntl(file, command, argument) };
+    match command {
+        libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicated(file, result),
+        _ => result,
     }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn access(path: *const c_char, mode: c_int) -> c_int {
-    // SAFETY: the arguments are the caller's.
-    unsafe { next::access(real_path(path), mode) }
-}
-
-/// Makes the system call itself: each glibc has either `stat` or `__xstat` to look up, not both.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn stat(path: *const c_char, out: u64) -> c_int {
-    // SAFETY: the caller gave the path, and room for the result.
-    unsafe { libc::syscall(libc::SYS_newfstatat, libc::AT_FDCWD, real_path(path), out, 0) as c_int }
-}
-
+/// Makes the system call itself: each glibc has either `fstat` or `__fxstat` to look up, not both.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn fstat(file: c_int, out: u64) -> c_int {
     // SAFETY: the caller gave room for the result.
     unsafe {
         match node::get(file) {
-            Some(_) => stat(STAND_IN.as_ptr(), out),
+            Some(_) => libc::syscall(libc::SYS_stat, STAND_IN.as_ptr(), out) as c_int,
             None => libc::syscall(libc::SYS_fstat, file, out) as c_int,
+        }
+    }
+}
+
+/// What `read` becomes with `_FORTIFY_SOURCE`.
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn __read_chk(
+    file: c_int,
+    buffer: *mut u8,
+    length: usize,
+    room: usize,
+) -> isize {
+    // SAFETY: the arguments are the caller's.
+    unsafe {
+        match length <= room && node::get(file).is_some() {
+            true => read(file, buffer, length),
+            false => next::__read_chk(file, buffer, length, room),
         }
     }
 }
@@ -108,6 +132,7 @@ unsafe extern "C-unwind" fn read(file: c_int, buffer: *mut u8, length: usize) ->
     let mut event = [0; 16];
     let room = length.min(event.len());
     to_c(node.read(&mut event[..room]).and_then(|length| {
+        let _whole = Uninterrupted::new();
         memory::write(buffer as u64, &event[..length]).map(|()| length as isize)
     }))
 }
@@ -120,8 +145,10 @@ unsafe extern "C-unwind" fn write(file: c_int, buffer: *const u8, length: usize)
         // SAFETY: the arguments are the caller's.
         return unsafe { next::write(file, buffer, length) };
     };
-    let bytes =
-        if length > MOST { Err(Errno::EINVAL) } else { memory::bytes(buffer as u64, length) };
+    let bytes = {
+        let _whole = Uninterrupted::new();
+        if length > MOST { Err(Errno::EINVAL) } else { memory::bytes(buffer as u64, length) }
+    };
     to_c(bytes.and_then(|bytes| node.write(&bytes)).map(|length| length as isize))
 }
 
@@ -135,7 +162,6 @@ unsafe extern "C" fn ioctl(file: c_int, request: c_ulong, argument: u64) -> c_in
     }
 }
 
-/// Makes the system call itself: allocators call this, and `dlsym` may allocate.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn mmap(
     hint: u64,
@@ -147,6 +173,11 @@ unsafe extern "C" fn mmap(
 ) -> i64 {
     match (flags & libc::MAP_ANONYMOUS == 0).then(|| node::get(file)).flatten() {
         Some(node) => to_c(node.mmap(length, flags, offset).map(|address| address as i64)),
+        // SAFETY: the arguments are the caller's.
+        None if next::is_resolved() => unsafe {
+            next::mmap(hint, length, rights, flags, file, offset)
+        },
+        // Allocators call this early, and `dlsym` may allocate.
         None => {
             let [rights, flags, file] = [rights, flags, file].map(i64::from);
             // SAFETY: the arguments are the caller's.

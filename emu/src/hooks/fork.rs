@@ -1,12 +1,14 @@
 //! A child of `fork` starts with no NIC state, so that it does not answer for its parent.
 
-use std::cell::RefCell;
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::sync::MutexGuard;
 
-use super::{Uninterrupted, signals, trap};
+use super::signals;
 use crate::cm::service::{MANAGER, Manager};
 use crate::machine::{self, Machine};
-use crate::{lock, node};
+use crate::node;
+use crate::process::{Uninterrupted, heap, lock, stack, trap};
 
 /// Every lock, so that the child inherits none that another thread held.
 struct Held {
@@ -14,12 +16,15 @@ struct Held {
     machine: MutexGuard<'static, Option<Machine>>,
     nodes: MutexGuard<'static, node::Table>,
     pages: MutexGuard<'static, Vec<trap::Page>>,
-    _action: MutexGuard<'static, Option<libc::sigaction>>,
+    _actions: MutexGuard<'static, signals::Actions>,
+    stacks: MutexGuard<'static, Vec<usize>>,
+    heap: MutexGuard<'static, dlmalloc::Dlmalloc>,
     _whole: Uninterrupted,
 }
 
 thread_local! {
-    static HELD: RefCell<Option<Held>> = const { RefCell::new(None) };
+    /// With no destructor, which glibc would note in the program's heap.
+    static HELD: Cell<Option<ManuallyDrop<Held>>> = const { Cell::new(None) };
 }
 
 pub fn watch() {
@@ -34,21 +39,23 @@ extern "C" fn before() {
         machine: lock(&machine::MACHINE),
         nodes: lock(&node::TABLE),
         pages: lock(&trap::PAGES),
-        _action: lock(&signals::PROGRAM_ACTION),
+        _actions: lock(&signals::PROGRAM_ACTIONS),
+        stacks: lock(&stack::IDLE),
+        heap: lock(&heap::HEAP),
     };
-    // A thread that is exiting has no storage left, and forks without the locks.
-    let _ = HELD.try_with(|slot| slot.replace(Some(held)));
+    HELD.set(Some(ManuallyDrop::new(held)));
 }
 
 extern "C" fn in_parent() {
-    let _ = HELD.try_with(RefCell::take);
+    drop(HELD.take().map(ManuallyDrop::into_inner));
 }
 
 extern "C" fn in_child() {
-    if let Ok(Some(mut held)) = HELD.try_with(RefCell::take) {
+    if let Some(mut held) = HELD.take().map(ManuallyDrop::into_inner) {
+        drop((held.heap, held.stacks));
         node::disown(&mut held.nodes);
         held.pages.clear();
-        *held.machine = None;
-        *held.connections = None;
+        drop(held.nodes);
+        stack::run(|| (*held.machine, *held.connections) = (None, None));
     }
 }

@@ -4,11 +4,15 @@ use std::ffi::{CString, c_int};
 use std::net::Ipv4Addr;
 use std::sync::OnceLock;
 
+next! {
+    fn getifaddrs(list: *mut *mut libc::ifaddrs) -> c_int;
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn getifaddrs(list: *mut *mut libc::ifaddrs) -> c_int {
     // SAFETY: the argument is the caller's, and holds a new list after a success.
     unsafe {
-        let result = super::next::getifaddrs(list);
+        let result = next::getifaddrs(list);
         if let (0, Some(config)) = (result, crate::config()) {
             append_interfaces(*list, &config.addresses);
         }
