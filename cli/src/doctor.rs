@@ -1,21 +1,22 @@
 //! `qedr-rs doctor`.
 
 use std::fmt::{self, Display};
-use std::fs;
 use std::path::PathBuf;
+use std::{env, fs};
 
 use anyhow::Result;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use qedr_emu_api::config::{Device, Faults, Quirks};
 use serde::Serialize;
 
 use crate::driver_files::DriverFiles;
-use crate::helper;
 use crate::libibverbs::Libibverbs;
 use crate::libraries::PROVIDER;
 use crate::nic::{self, Nic, Protocol};
 use crate::process::{Ending, Interrupted, Supervisor};
 use crate::provider::Provider;
 use crate::session::Session;
+use crate::{emulation, helper, output, settings};
 
 /// Above the defaults of 64 KiB and 8 MiB, which RDMA programs soon exhaust.
 const ENOUGH_MEMLOCK: u64 = 64 << 20;
@@ -25,6 +26,19 @@ pub struct Arguments {
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
+
+    /// Examine two emulated NICs, which needs neither hardware nor root
+    #[arg(long)]
+    emulate: bool,
+
+    #[command(flatten, next_help_heading = "Emulated device")]
+    device: Device,
+
+    #[command(flatten, next_help_heading = "Emulated device")]
+    quirks: Quirks,
+
+    #[command(flatten, next_help_heading = "Injected faults")]
+    faults: Faults,
 }
 
 #[derive(Serialize)]
@@ -49,18 +63,22 @@ struct Problem {
 
 pub fn run(arguments: Arguments) -> Result<Ending> {
     let supervisor = Supervisor::new()?;
+    if arguments.emulate {
+        return run_emulated(&supervisor, arguments);
+    }
     let (memlock, _) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
     let mut findings = Findings {
         version: env!("CARGO_PKG_VERSION"),
         libibverbs: None,
         enabled: false,
         memlock_bytes: (memlock != RLIM_INFINITY).then_some(memlock),
-        emulated: qedr_emu_api::is_emulated(),
+        emulated: nic::is_emulated(),
         devices: nic::survey(),
         problems: Vec::new(),
     };
     findings.check_devices();
     findings.check_memlock();
+    findings.check_settings();
     match Libibverbs::find() {
         Ok(libibverbs) => {
             findings.check_provider(&supervisor, &libibverbs)?;
@@ -74,11 +92,20 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
         ),
     }
     if arguments.json {
-        crate::output::print(format_args!("{}\n", serde_json::to_string_pretty(&findings)?))?;
+        output::print(format_args!("{}\n", serde_json::to_string_pretty(&findings)?))?;
     } else {
-        crate::output::print(&findings)?;
+        output::print(&findings)?;
     }
     Ok(Ending::Code((!findings.problems.is_empty()).into()))
+}
+
+fn run_emulated(supervisor: &Supervisor, arguments: Arguments) -> Result<Ending> {
+    let Arguments { json, device, quirks, faults, .. } = arguments;
+    let options =
+        emulation::Options { nics: Some(2), device, quirks, faults, ..Default::default() };
+    let session = Session::new(Provider::Ours, Some(&options))?;
+    let mut doctor = session.command(env::current_exe()?);
+    supervisor.run(doctor.arg("doctor").args(json.then_some("--json")))
 }
 
 impl Findings {
@@ -89,7 +116,7 @@ impl Findings {
     fn check_devices(&mut self) {
         let functions = nic::pci_functions();
         if self.devices.is_empty() && functions.is_empty() {
-            let remedy = "`qedr-rs selftest --emulate` and `qedr-rs run --emulate` need none.";
+            let remedy = "With --emulate, `doctor`, `selftest` and `run` need none.";
             self.note("no_nic", "there is no FastLinQ NIC", remedy);
         } else if self.devices.is_empty() {
             self.note(
@@ -114,11 +141,11 @@ impl Findings {
                 let remedy = "Check the cable, and bring its interface up with `ip link set`.";
                 self.note("port_down", format!("{name}'s port is down"), remedy);
             }
-            if nic.protocol == Protocol::Roce && nic.gid_index.is_none() {
+            if nic.protocol == Protocol::Roce && !nic.has_routable_gid() {
                 let remedy = "Give its interface an IP address.";
-                self.note("no_gid", format!("{name} has no RoCE v2 GID"), remedy);
+                self.note("no_gid", format!("{name} has no RoCE v2 GID for an IP address"), remedy);
             }
-            if nic.ldpm == Some(false) {
+            if nic.dpm == Some(false) {
                 self.note(
                     "no_dpm",
                     format!("the kernel offers no DPM on {name}, so small sends are slower"),
@@ -138,6 +165,12 @@ impl Findings {
                 "Put `* - memlock unlimited` in /etc/security/limits.d/rdma.conf and log in again. \
                  For a service, set LimitMEMLOCK=infinity.",
             );
+        }
+    }
+
+    fn check_settings(&mut self) {
+        for mistyped in settings::mistyped() {
+            self.note("unknown_setting", mistyped, "Correct the variable's name, or unset it.");
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::net::Ipv6Addr;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
@@ -20,9 +21,12 @@ const PCI_DEVICES: [u16; 12] = [
 
 /// What is unknown because the device cannot be opened is `None`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Nic {
     pub name: String,
     pub pci_id: String,
+    /// Tells one maker's card from another's with the same chip.
+    pub pci_subsystem_id: Option<String>,
     pub protocol: Protocol,
     pub firmware: Option<String>,
     /// The library that serves it, with links resolved.
@@ -30,7 +34,11 @@ pub struct Nic {
     pub port_active: Option<bool>,
     /// The best RoCE v2 entry of the GID table.
     pub gid_index: Option<u8>,
+    /// The entries in use, on RoCE.
+    pub gids: Vec<Gid>,
     pub atomics: Option<bool>,
+    /// Whether the kernel has DPM on, even if it names no kind that this protocol can use.
+    pub dpm: Option<bool>,
     pub edpm: Option<bool>,
     pub ldpm: Option<bool>,
     pub dpm_windows: Option<u16>,
@@ -44,6 +52,47 @@ pub enum Protocol {
     #[default]
     Roce,
     Iwarp,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Gid {
+    pub index: u8,
+    pub kind: GidKind,
+}
+
+/// From the likeliest to be routed to the least. All but the last are RoCE v2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+pub enum GidKind {
+    #[strum(to_string = "IPv4")]
+    Ipv4,
+    #[strum(to_string = "IPv6")]
+    Ipv6,
+    /// Linux makes one from the MAC, for a port with no address too.
+    #[strum(to_string = "link-local")]
+    LinkLocal,
+    #[strum(to_string = "RoCE v1")]
+    RoceV1,
+}
+
+impl Gid {
+    fn at(context: &Context, index: u8) -> Option<Self> {
+        let is_v2 = context.gid_type(index).ok()? == sys::IBV_GID_TYPE_ROCE_V2;
+        let kind = match Ipv6Addr::from(context.gid(index).ok()?) {
+            Ipv6Addr::UNSPECIFIED => return None,
+            _ if !is_v2 => GidKind::RoceV1,
+            address if address.to_ipv4_mapped().is_some() => GidKind::Ipv4,
+            address if address.is_unicast_link_local() => GidKind::LinkLocal,
+            _ => GidKind::Ipv6,
+        };
+        Some(Self { index, kind })
+    }
+}
+
+/// Whether the NICs that this process sees are models.
+pub fn is_emulated() -> bool {
+    qedr_emu_api::is_emulated()
 }
 
 fn sysfs() -> PathBuf {
@@ -69,6 +118,13 @@ fn fastlinq_id(pci_function: &Path) -> Option<String> {
     PCI_DEVICES.into_iter().find(matches).map(|id| format!("{PCI_VENDOR:04x}:{id:04x}"))
 }
 
+fn subsystem_id(pci_function: &Path) -> Option<String> {
+    // As in pci:v00001077d00008070sv00001077sd00000001bc02sc00i00.
+    let alias = attribute(pci_function, "modalias")?.to_lowercase();
+    let id = |tag| alias.split_once(tag)?.1.get(4..8);
+    Some(format!("{}:{}", id("sv")?, id("sd")?))
+}
+
 /// The PCI addresses of FastLinQ functions, whether or not they have an RDMA device.
 pub fn pci_functions() -> Vec<String> {
     let all = entries("bus/pci/devices").into_iter();
@@ -89,21 +145,38 @@ pub fn ensure_any() -> Result<()> {
 
 pub fn survey() -> Vec<Nic> {
     let describe = |(name, path): (String, PathBuf)| {
-        let is_iwarp = attribute(&path, "node_type").is_some_and(|kind| kind.ends_with("RNIC"));
-        let mut nic = Nic {
-            name,
-            pci_id: fastlinq_id(&path.join("device"))?,
-            protocol: if is_iwarp { Protocol::Iwarp } else { Protocol::Roce },
-            firmware: attribute(&path, "fw_ver"),
-            ..Nic::default()
-        };
+        let mut nic = Nic { pci_id: fastlinq_id(&path.join("device"))?, ..Nic::at(name, &path) };
         nic.error = nic.ask_kernel().and_then(|()| nic.ask_provider()).err().map(|e| e.to_string());
         Some(nic)
     };
     entries("class/infiniband").into_iter().filter_map(describe).collect()
 }
 
+/// What any RDMA device can tell, if there is one of this name.
+pub fn of_another_vendor(name: &str) -> Option<Nic> {
+    let (name, path) = entries("class/infiniband").into_iter().find(|entry| entry.0 == name)?;
+    let mut nic = Nic::at(name, &path);
+    nic.error = nic.ask_provider().err().map(|error| error.to_string());
+    Some(nic)
+}
+
 impl Nic {
+    fn at(name: String, path: &Path) -> Self {
+        let is_iwarp = attribute(path, "node_type").is_some_and(|kind| kind.ends_with("RNIC"));
+        Self {
+            name,
+            pci_subsystem_id: subsystem_id(&path.join("device")),
+            protocol: if is_iwarp { Protocol::Iwarp } else { Protocol::Roce },
+            firmware: attribute(path, "fw_ver"),
+            ..Self::default()
+        }
+    }
+
+    /// Whether it has a GID that programs can reach by IP address.
+    pub fn has_routable_gid(&self) -> bool {
+        self.gids.iter().any(|gid| matches!(gid.kind, GidKind::Ipv4 | GidKind::Ipv6))
+    }
+
     pub fn ensure_served_by(&self, wanted: Provider) -> Result<()> {
         let name = &self.name;
         match (&self.error, &self.provider) {
@@ -141,10 +214,19 @@ impl Nic {
         // SAFETY: the command succeeded, so the kernel has just opened this descriptor for us.
         drop(unsafe { OwnedFd::from_raw_fd(response.async_fd) });
 
+        // Old kernels and Marvell's driver answer `dpm_enabled`, 0 or 1, where the flags are now.
+        // Providers take that 1 for EDPM alone.
         let offers = |kinds| Some(u32::from(response.qedr.dpm_flags) & kinds != 0);
-        self.edpm = offers(kernel::QEDR_DPM_TYPE_ROCE_ENHANCED);
-        self.ldpm = offers(kernel::QEDR_DPM_TYPE_ROCE_LEGACY | kernel::QEDR_DPM_TYPE_IWARP_LEGACY);
-        self.dpm_windows = Some(response.qedr.wid_count);
+        self.dpm = offers(!kernel::QEDR_DPM_SIZES_SET);
+        (self.edpm, self.ldpm) = match self.protocol {
+            Protocol::Roce => (
+                offers(kernel::QEDR_DPM_TYPE_ROCE_ENHANCED),
+                offers(kernel::QEDR_DPM_TYPE_ROCE_LEGACY),
+            ),
+            Protocol::Iwarp => (Some(false), offers(kernel::QEDR_DPM_TYPE_IWARP_LEGACY)),
+        };
+        let has_windows = response.qedr.wids_enabled != 0;
+        self.dpm_windows = Some(if has_windows { response.qedr.wid_count } else { 1 });
         Ok(())
     }
 
@@ -167,13 +249,9 @@ impl Nic {
         self.atomics = Some(device.atomic_cap != sys::IBV_ATOMIC_NONE);
         if self.protocol == Protocol::Roce {
             let indexes = (0..=u8::MAX).take(port.gid_tbl_len as usize);
-            let is_v2 =
-                |&index: &u8| context.gid_type(index).ok() == Some(sys::IBV_GID_TYPE_ROCE_V2);
-            // An IPv4 address is the likeliest to be routed, and a link-local one the least.
-            self.gid_index = indexes.filter(is_v2).min_by_key(|&index| {
-                let address = std::net::Ipv6Addr::from(context.gid(index).unwrap_or_default());
-                (address.to_ipv4_mapped().is_none(), address.is_unicast_link_local())
-            });
+            self.gids = indexes.filter_map(|index| Gid::at(&context, index)).collect();
+            let v2 = self.gids.iter().filter(|gid| gid.kind != GidKind::RoceV1);
+            self.gid_index = v2.min_by_key(|gid| gid.kind).map(|gid| gid.index);
         }
         Ok(())
     }
@@ -183,6 +261,7 @@ impl fmt::Display for Nic {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let protocol = if self.protocol == Protocol::Roce { "RoCE" } else { "iWARP" };
         let firmware = self.firmware.as_deref().unwrap_or("unknown");
-        write!(out, "{}, PCI {}, {protocol}, firmware {firmware}", self.name, self.pci_id)
+        let card = self.pci_subsystem_id.as_ref().map(|id| format!(" ({id})")).unwrap_or_default();
+        write!(out, "{}, PCI {}{card}, {protocol}, firmware {firmware}", self.name, self.pci_id)
     }
 }

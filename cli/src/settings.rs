@@ -17,6 +17,27 @@ const PREFIX: &str = "QEDR_RS_";
 /// Enough for a name that lacks the `RS_`.
 const MOST_EDITS: usize = 3;
 
+pub const STOCK_DOORBELLS: Setting = Setting { name: DOORBELLS, value: "stock" };
+pub const DPM_OFF: Setting = Setting { name: DPM, value: "off" };
+
+#[derive(Clone, Copy)]
+pub struct Setting {
+    pub name: &'static str,
+    pub value: &'static str,
+}
+
+impl fmt::Display for Setting {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}={}", self.name, self.value)
+    }
+}
+
+/// As the provider reads it.
+pub fn is_dpm_off() -> bool {
+    let value = env::var(DPM).unwrap_or_default().trim().to_lowercase();
+    ["off", "0", "no", "false"].contains(&value.as_str())
+}
+
 /// A variable that nothing reads.
 pub struct Mistyped {
     pub name: String,

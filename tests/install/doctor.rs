@@ -1,57 +1,195 @@
+//! Each problem code has a test of its name.
+
+use std::fs;
+
+use qedr_tests::workspace_root;
 use serde_json::{Value, json};
 
+use crate::enable::{enabled_user, user_of_an_unknown_libibverbs};
+use crate::shim::{self, WRITE_ONLY};
 use crate::user::{Ran, User};
 
-fn findings(ran: Ran) -> Value {
-    serde_json::from_str(&ran.stdout).unwrap()
+/// The codes, without repeats. Asserts the exit status that goes with them.
+fn problems(ran: Ran) -> Vec<String> {
+    let findings = ran.json();
+    let all = findings["problems"].as_array().unwrap().iter();
+    let mut codes: Vec<String> = all.map(|found| found["code"].as_str().unwrap().into()).collect();
+    codes.dedup();
+    ran.exited((!codes.is_empty()).into());
+    codes
 }
 
-pub fn problems(ran: Ran) -> Vec<String> {
-    let findings = findings(ran);
-    let all = findings["problems"].as_array().unwrap().iter();
-    all.map(|problem| problem["code"].as_str().unwrap().into()).collect()
+fn emulated(user: &User, options: &str) -> Ran {
+    user.qedr_rs(&format!("doctor --json --emulate {options}"))
+}
+
+/// On one emulated NIC, whose sysfs tree `script` changes from within it.
+fn after(user: &User, options: &str, script: &str) -> Ran {
+    let script = format!("(cd \"$SYSFS_PATH/class\"; {script}); \"$QEDR_RS\" doctor --json");
+    user.qedr_rs(&format!("run --emulate {options} sh -ec '{script}'"))
+}
+
+fn has(code: &str, ran: Ran) -> bool {
+    problems(ran).iter().any(|found| found == code)
+}
+
+fn dpm(ran: &Ran) -> Value {
+    let device = &ran.json()["devices"][0];
+    json!([device["dpm"], device["edpm"], device["ldpm"]])
 }
 
 #[test]
 fn it_describes_each_device() {
     let user = User::new();
-    let doctor = |flags| user.qedr_rs(&format!("run --emulate {flags} \"$QEDR_RS\" doctor --json"));
-
-    let roce = findings(doctor("--nics 2 --dpm-windows 6").succeeded());
-    assert_eq!(roce["libibverbs"]["supported"], true);
+    let roce = emulated(&user, "--dpm-windows 6").succeeded().json();
+    assert_eq!(json!([roce["libibverbs"]["supported"], roce["emulated"]]), json!([true, true]));
     assert_eq!(roce["devices"][1]["name"], "qedr1");
     let expected = json!({
         "protocol": "roce", "firmware": "8.59.1.0", "provider": user.bin.join("libqedr_rs.so"),
         "port_active": true, "gid_index": 0, "edpm": true, "ldpm": true, "dpm_windows": 6,
+        "pci_id": "1077:8070", "pci_subsystem_id": "1077:0001",
     });
     for (key, value) in expected.as_object().unwrap() {
         assert_eq!(&roce["devices"][0][key], value, "{key}");
     }
 
-    let iwarp = &findings(doctor("--iwarp").succeeded())["devices"][0];
-    assert_eq!(
-        json!([iwarp["protocol"], iwarp["edpm"], iwarp["ldpm"]]),
-        json!(["iwarp", false, true])
-    );
-    assert_eq!(problems(doctor("--kernel no-dpm").exited(1)), ["no_dpm"]);
+    let iwarp = emulated(&user, "--iwarp").succeeded();
+    assert_eq!(iwarp.json()["devices"][0]["protocol"], "iwarp");
+    assert_eq!(dpm(&iwarp), json!([true, false, true]));
 
-    let text = user.qedr_rs("run --emulate \"$QEDR_RS\" doctor").succeeded();
-    text.printed("RoCE, firmware 8.59.1.0 (emulated)").printed("No problem found");
+    for command in ["doctor --emulate", "run --emulate \"$QEDR_RS\" doctor"] {
+        let text = user.qedr_rs(command).succeeded();
+        text.printed("RoCE, firmware 8.59.1.0 (emulated)").printed("No problem found");
+    }
+    user.qedr_rs("doctor --iwarp").refused(2, "--emulate");
+    user.assert_no_temporary_file();
 }
 
 #[test]
-fn it_says_what_to_do_about_a_missing_module_and_a_low_limit() {
-    let mut user = User::new();
-    user.environment.push(("SYSFS_PATH", user.path("sys")));
-    assert!(problems(user.qedr_rs("doctor --json").exited(1)).contains(&"no_nic".into()));
+fn every_code_has_a_test_and_is_in_the_manual() {
+    let read = |path| fs::read_to_string(workspace_root().join(path)).unwrap();
+    let (source, manual) = (read("cli/src/doctor.rs"), read("docs/install.md"));
+    let codes = source.split(".note(").skip(1).map(|rest| rest.split('"').nth(1).unwrap());
+    let codes: Vec<_> = codes.collect();
+    assert!(codes.contains(&"no_gid"), "{codes:?}");
+    for code in codes {
+        assert!(include_str!("doctor.rs").contains(&format!("#[test]\nfn {code}()")), "{code}");
+        assert!(manual.contains(&format!("`{code}`")), "{code}");
+    }
+}
 
-    let ran = user.shell(
-        "mkdir -p sys/bus/pci/devices/0000:3b:00.0
-         echo pci:v00001077d00008070sv00001077sd00000001bc02sc00i00 \
-             > sys/bus/pci/devices/0000:3b:00.0/modalias
-         ulimit -l 64
-         \"$QEDR_RS\" doctor",
+#[test]
+fn no_libibverbs() {
+    let mut user = User::new();
+    user.shell("mkdir lib; echo broken > lib/libibverbs.so.1").succeeded();
+    user.environment.push(("LD_LIBRARY_PATH", user.path("lib")));
+    assert!(has("no_libibverbs", user.qedr_rs("doctor --json")));
+}
+
+#[test]
+fn unsupported_libibverbs() {
+    let user = user_of_an_unknown_libibverbs();
+    assert!(has("unsupported_libibverbs", user.qedr_rs("doctor --json")));
+}
+
+#[test]
+fn no_nic() {
+    assert_eq!(
+        problems(after(&User::new(), "", "rm -r infiniband/* infiniband_verbs/u*")),
+        ["no_nic"]
     );
-    let ran = ran.exited(1).printed("0000:3b:00.0 has no RDMA device").printed("modprobe qedr");
-    ran.printed("only 64 KiB").printed("memlock unlimited");
+}
+
+#[test]
+fn no_rdma_device() {
+    let script =
+        "mkdir -p ../bus/pci/devices; mv infiniband/qedr0/device ../bus/pci/devices/3b:00.0
+                  rm -r infiniband/* infiniband_verbs/u*";
+    let ran = after(&User::new(), "", script);
+    let ran = ran.printed("3b:00.0 has no RDMA device").printed("modprobe qedr");
+    assert_eq!(problems(ran), ["no_rdma_device"]);
+}
+
+#[test]
+fn unusable_device() {
+    let ran = after(&User::new(), "", "rm -r infiniband_verbs/uverbs0");
+    assert_eq!(problems(ran.printed("no uverbs node")), ["unusable_device"]);
+}
+
+#[test]
+fn port_down() {
+    let user = shim::user_with("port-down");
+    assert_eq!(problems(emulated(&user, WRITE_ONLY)), ["port_down"]);
+    user.qedr_rs(&format!("selftest --emulate {WRITE_ONLY}")).refused(1, "port is down");
+}
+
+/// A port with no address still has the link-local GIDs that Linux makes from its MAC.
+#[test]
+fn no_gid() {
+    let user = User::new();
+    let set = |address: &str, indexes: &str| {
+        let script = format!(
+            "for n in {indexes}; do echo {address} > infiniband/qedr0/ports/1/gids/$n; done"
+        );
+        after(&user, WRITE_ONLY, &script)
+    };
+    let none = ["0000"; 8].join(":");
+    let link_local_only = set(&none, "0 2 3");
+    assert_eq!(link_local_only.json()["devices"][0]["gid_index"], 1);
+    assert_eq!(problems(link_local_only), ["no_gid"]);
+    assert_eq!(problems(set(&none, "0 3")), ["no_gid"], "RoCE v1 is not enough");
+    assert_eq!(problems(set(&none, "0 1 2 3")), ["no_gid"]);
+    assert_eq!(problems(set("2001:0db8:0000:0000:0000:0000:0000:0001", "0 2 3")), [""; 0]);
+}
+
+#[test]
+fn no_dpm() {
+    let user = User::new();
+    for options in ["--kernel no-dpm", "--kernel no-dpm,no-dpm-sizes", "--kernel no-dpm --iwarp"] {
+        let ran = emulated(&user, options);
+        assert_eq!(dpm(&ran), json!([false, false, false]));
+        assert_eq!(problems(ran), ["no_dpm"]);
+    }
+}
+
+#[test]
+fn a_kernel_that_answers_dpm_enabled_has_no_problem() {
+    let user = shim::user_with("dpm-enabled");
+    assert_eq!(dpm(&emulated(&user, WRITE_ONLY).succeeded()), json!([true, true, false]));
+    let iwarp = emulated(&user, &format!("{WRITE_ONLY} --iwarp")).succeeded();
+    assert_eq!(dpm(&iwarp), json!([true, false, false]));
+}
+
+#[test]
+fn low_memlock() {
+    let ran = User::new().shell("ulimit -l 64; \"$QEDR_RS\" doctor --json");
+    assert!(has("low_memlock", ran.printed("only 64 KiB").printed("memlock unlimited")));
+}
+
+#[test]
+fn unknown_setting() {
+    let ran = User::new().shell("QEDR_RS_DOORBELL=stock \"$QEDR_RS\" doctor --emulate --json");
+    assert_eq!(problems(ran.printed("the nearest is QEDR_RS_DOORBELLS")), ["unknown_setting"]);
+}
+
+#[test]
+fn provider_fails() {
+    let user = User::new();
+    fs::write(user.bin.join("libqedr_rs.so"), "not a library").unwrap();
+    assert_eq!(problems(after(&user, "--stock", "true")), ["provider_fails"]);
+}
+
+#[test]
+fn stale_provider() {
+    let user = enabled_user();
+    emulated(&user, "").succeeded();
+    user.shell("echo >> lib/qedr-rs-enabled/libqedr_rs.so").succeeded();
+    assert_eq!(problems(emulated(&user, "")), ["stale_provider"]);
+}
+
+#[test]
+fn enabled_but_unused() {
+    let user = enabled_user();
+    let findings = after(&user, "--stock", "true").json();
+    assert_eq!(findings["problems"][0]["code"], "enabled_but_unused");
 }

@@ -5,7 +5,6 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::doctor::problems;
 use crate::user::User;
 
 const CONFIG: &str = "cfg/libibverbs.d";
@@ -81,7 +80,7 @@ fn enable_wins_and_disable_restores_every_byte() {
     }
 }
 
-fn enabled_user() -> User {
+pub fn enabled_user() -> User {
     let mut user = User::new();
     give_scratch_system(&mut user, &[("qedr.driver", "driver qedr\\n")]);
     user.qedr_rs("enable").succeeded();
@@ -106,15 +105,6 @@ fn stock_remains_the_fallback() {
 }
 
 #[test]
-fn doctor_notices_an_older_copy() {
-    let user = enabled_user();
-    let is_stale = || problems(user.qedr_rs("doctor --json")).contains(&"stale_provider".into());
-    assert!(!is_stale());
-    user.shell("echo >> lib/qedr-rs-enabled/libqedr_rs.so").succeeded();
-    assert!(is_stale());
-}
-
-#[test]
 fn enable_changes_nothing_when_it_fails() {
     let mut user = User::new();
     give_scratch_system(&mut user, &[("qedr.driver", "driver qedr\\n")]);
@@ -132,14 +122,19 @@ fn enable_changes_nothing_when_it_fails() {
     assert!(snapshot(&user) == before);
 }
 
-#[test]
-fn an_unknown_libibverbs_is_refused() {
+pub fn user_of_an_unknown_libibverbs() -> User {
     let mut user = User::new();
     let path = qedr_client::library().unwrap().path().unwrap();
     let file = fs::read(path).unwrap();
     let mut strings = file.split(|&byte| byte == 0).filter_map(|bytes| str::from_utf8(bytes).ok());
     let abi = strings.find(|string| string.starts_with("IBVERBS_PRIVATE_")).unwrap();
     give_patched_libibverbs(&mut user, &[OWN_CONFIG, (abi, "IBVERBS_PRIVATE_99")]);
+    user
+}
+
+#[test]
+fn an_unknown_libibverbs_is_refused() {
+    let user = user_of_an_unknown_libibverbs();
     user.qedr_rs("enable").refused(1, "does not know this libibverbs");
     user.qedr_rs("run --emulate true").refused(125, "does not know this libibverbs");
 }

@@ -5,4 +5,7 @@ mod enable;
 mod packages;
 mod run;
 mod selftest;
+mod settings;
+mod shim;
 mod user;
+mod version1;

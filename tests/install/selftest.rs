@@ -2,6 +2,9 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::process::{Child, Stdio};
 
+use serde_json::{Value, json};
+
+use crate::shim::{self, WRITE_ONLY};
 use crate::user::{Ran, User};
 
 /// The report's entries for an opcode: plain doorbell, LDPM and EDPM.
@@ -10,11 +13,24 @@ fn row<'a>(ran: &'a Ran, opcode: &str) -> Vec<&'a str> {
     line.expect(opcode).split("  ").map(str::trim).filter(|entry| !entry.is_empty()).collect()
 }
 
+/// Each check that did not pass on both providers, as `name: ours, stock, the remedy`.
+fn exceptions(ran: &Ran) -> Vec<String> {
+    let report = ran.json();
+    let text = |value: &Value| value.as_str().unwrap_or("-").to_owned();
+    let lines = report["links"][0]["checks"].as_array().unwrap().iter().map(|check| {
+        let results = [&check["ours"]["result"], &check["stock"]["result"], &check["avoided_by"]];
+        format!("{}: {}", text(&check["name"]), results.map(text).join(", "))
+    });
+    lines.filter(|line| !line.ends_with("passed, passed, -")).collect()
+}
+
 /// Starts the listening host, and returns where it listens.
-fn listen(user: &User) -> (Child, String) {
+fn listen(user: &User, options: &str) -> (Child, String) {
     let mut command = user.command("timeout");
     command.arg("120").arg(user.bin.join("qedr-rs"));
-    command.args(["selftest", "--emulate", "--listen", "127.0.0.1:0"]);
+    command
+        .args(["selftest", "--emulate", "--listen", "127.0.0.1:0"])
+        .args(options.split_whitespace());
     let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let mut line = String::new();
     BufReader::new(child.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
@@ -31,6 +47,7 @@ fn two_ports_pass_on_every_path() {
     assert_eq!(row(&ran, "RDMA_READ"), ["10 ok", "10 ok", "-"]);
     assert_eq!(row(&ran, "ATOMIC_CMP_AND_SWP"), ["8 ok", "8 ok", "-"]);
     assert_eq!(row(&ran, "ATOMIC_FETCH_AND_ADD"), ["8 ok", "8 ok", "-"]);
+    assert!(!ran.stdout.contains("not tried") && !ran.stdout.contains("FAILED"), "{ran:#?}");
     let times = row(&ran, "64 bytes, inline");
     assert!(times.len() == 2 && !times.contains(&"-"), "{ran:#?}");
     assert!(ran.stderr.contains("every opcode by EDPM"), "{ran:#?}");
@@ -49,7 +66,7 @@ fn it_says_what_it_could_not_try() {
 #[test]
 fn two_hosts_pass() {
     let user = User::new();
-    let (listener, address) = listen(&user);
+    let (listener, address) = listen(&user, "");
     let first = user.qedr_rs(&format!("selftest --emulate --connect {address}"));
     for ran in [first, listener.wait_with_output().unwrap().into()] {
         assert_eq!(row(&ran, "RDMA_WRITE"), ["30 ok", "10 ok", "20 ok"]);
@@ -60,7 +77,7 @@ fn two_hosts_pass() {
 #[test]
 fn a_stray_client_is_named() {
     let user = User::new();
-    let (listener, address) = listen(&user);
+    let (listener, address) = listen(&user, "");
     let mut stray = TcpStream::connect(address).unwrap();
     stray.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
     Ran::from(listener.wait_with_output().unwrap()).refused(1, "the other end is not this qedr-rs");
@@ -70,11 +87,108 @@ fn a_stray_client_is_named() {
 fn failures_fail_it() {
     let user = User::new();
     let ran = user.qedr_rs("selftest --emulate --lose-packets 1").exited(1);
+    assert!(ran.stderr.contains("on the stock provider either"), "{ran:#?}");
     assert!(ran.stderr.contains("cannot exchange a plain SEND"), "{ran:#?}");
 
-    let ran = user.qedr_rs("selftest --emulate --fail-mmap 20").exited(1);
-    ran.printed("FAILED: ").printed("cannot create a").printed("Result: FAILED");
+    let ran = user.qedr_rs("selftest --emulate --fail-mmap 20 --check ldpm,recovery").exited(1);
+    assert_eq!(row(&ran, "SEND"), ["-", "10 ok", "-"]);
+    let ran = ran.printed("FAILED: ldpm").printed("cannot create a").printed("Stock fails too");
+    ran.printed("FAILED: recovery").printed("No setting avoids it").printed("Result: FAILED");
 
     user.qedr_rs("selftest --emulate --device mlx5_0").refused(1, "devices: qedr0, qedr1");
     user.qedr_rs("selftest --emulate --gid-index 9").refused(1, "no GID at index 9");
+}
+
+#[test]
+fn the_json_tells_one_system_from_another() {
+    let ran = User::new().qedr_rs("selftest --emulate --json --coalesce-cqes").succeeded();
+    assert_eq!(exceptions(&ran), [""; 0]);
+    let report = ran.json();
+    let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    assert_eq!(json!([report["passed"], report["kernel"]]), json!([true, kernel.trim()]));
+    assert!(report["libibverbs"]["release"].is_string(), "{report:#}");
+    let link = &report["links"][0];
+    assert_eq!(json!([link["kind"], link["emulated"]]), json!(["two_ports", true]));
+    for (end, name) in link["ends"].as_array().unwrap().iter().zip(["qedr0", "qedr1"]) {
+        let card = json!([end["name"], end["pci_id"], end["firmware"], end["gid"]["kind"]]);
+        assert_eq!(card, json!([name, "1077:8070", "8.59.1.0", "link_local"]));
+    }
+    let checks = link["checks"].as_array().unwrap();
+    let first_cell =
+        json!({"doorbell": "plain", "opcode": "SEND", "result": "passed", "requests": 30});
+    assert_eq!(checks[0]["ours"]["opcodes"][0], first_cell);
+    assert!(checks.last().unwrap()["stock"]["latencies"][0]["median_us"].is_f64(), "{report:#}");
+}
+
+/// Only the checks named may fail, only on our provider, and the setting must avoid it.
+fn assert_caught(quirk: &str, checks: &[&str]) {
+    let ran =
+        User::new().qedr_rs(&format!("selftest --emulate --json --timeout 3 --quirk {quirk}"));
+    let expected =
+        checks.iter().map(|name| format!("{name}: failed, passed, QEDR_RS_DOORBELLS=stock"));
+    assert_eq!(exceptions(&ran), Vec::from_iter(expected), "{}", ran.stdout);
+    assert_eq!(ran.exited(1).json()["passed"], false);
+}
+
+#[test]
+fn one_window_is_caught() {
+    assert_caught("one-window", &["windows", "thread-domains"]);
+}
+
+#[test]
+fn a_doorbell_for_each_receive_is_caught() {
+    assert_caught("rq-doorbell-per-receive", &["receive-lists"]);
+}
+
+#[test]
+fn an_eager_overflow_is_caught_and_explained() {
+    assert_caught("eager-cq-overflow", &["full-cq"]);
+    let ran = User::new().qedr_rs("selftest --emulate --quirk eager-cq-overflow --check full-cq");
+    let ran = ran.exited(1).printed("FAILED: full-cq").printed("a CQ overflowed");
+    let ran = ran.printed("The inference: a CQ does not overflow").printed("Stock passes");
+    ran.printed("QEDR_RS_DOORBELLS=stock avoids it");
+}
+
+#[test]
+fn the_settings_are_obeyed_and_reported() {
+    let user = User::new();
+    let quirks = "--quirk one-window,rq-doorbell-per-receive,eager-cq-overflow";
+    let ran =
+        user.shell(&format!("QEDR_RS_DOORBELLS=stock \"$QEDR_RS\" selftest --emulate {quirks}"));
+    ran.succeeded().printed("setting     QEDR_RS_DOORBELLS=stock");
+
+    let options = "--quirk one-window --check edpm,windows,send-lists";
+    let ran = user.shell(&format!("QEDR_RS_DPM=Off \"$QEDR_RS\" selftest --emulate {options}"));
+    assert_eq!(row(&ran, "send-lists")[..2], ["ok", "ok"]);
+    ran.succeeded().printed("Could not try windows: QEDR_RS_DPM is off");
+}
+
+/// Stock leaves its recovery record stale after a burst, so it shows that the check can fail.
+#[test]
+fn a_fault_of_stock_s_fails_nothing() {
+    let options = "--json --timeout 3 --check recovery --drop-doorbells 0.01 --seed 2";
+    let ran = User::new().qedr_rs(&format!("selftest --emulate {options}")).succeeded();
+    assert_eq!(exceptions(&ran), ["recovery: passed, failed, -"]);
+}
+
+#[test]
+fn a_check_that_hangs_times_out_and_the_rest_run() {
+    let user = shim::user_with("hang-at-srq");
+    let options = "--json --timeout 2 --check srq-lists,qp-handles";
+    let ran = user.qedr_rs(&format!("selftest --emulate {WRITE_ONLY} {options}")).exited(1);
+    assert_eq!(exceptions(&ran), ["srq-lists: failed, passed, QEDR_RS_DOORBELLS=stock"]);
+    ran.printed("timed out after 10 s").printed("qp-handles");
+    user.assert_no_temporary_file();
+}
+
+#[test]
+fn two_hosts_stay_in_step_when_a_check_crashes_at_one() {
+    let crashing = shim::user_with("crash-at-srq");
+    let (listener, address) = listen(&crashing, &format!("--json {WRITE_ONLY} --check srq-lists"));
+    let options = format!("--json --check qp-handles --connect {address}");
+    let first = User::new().qedr_rs(&format!("selftest --emulate {options}"));
+    for ran in [first, listener.wait_with_output().unwrap().into()] {
+        assert_eq!(exceptions(&ran), ["srq-lists: failed, passed, QEDR_RS_DOORBELLS=stock"]);
+        ran.exited(1).printed("killed by signal 9").printed("qp-handles");
+    }
 }

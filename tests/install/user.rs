@@ -144,6 +144,11 @@ impl Ran {
         self
     }
 
+    #[track_caller]
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self:#?}"))
+    }
+
     /// Asserts the exit code, and that the only output is one line that holds `text`.
     #[track_caller]
     pub fn refused(self, code: i32, text: &str) {

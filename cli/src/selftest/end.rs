@@ -1,179 +1,166 @@
-//! One round of the self-test, at one end of the link. Both ends run the same steps.
+//! One end of the link during a check. Both ends run the same steps.
 
-use std::io;
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use std::ops::Range;
+use std::sync::Mutex;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use qedr_client::{Context, Cq, Link, Pd, Qp, QpConfig, Region};
+use qedr_client::sys::{IBV_DEVICE_XRC, IBV_EVENT_CQ_ERR};
+use qedr_client::{Completion, Context, Cq, Link, Pd, Qp};
 use serde::{Deserialize, Serialize};
 
-use super::checks::{self, Cell, Doorbell};
-use super::latency::{self, Latency};
 use super::peer::Peer;
-use crate::nic::{self, Nic, Protocol};
+use super::ports::Port;
 use crate::provider::Provider;
 
-/// Which ends are in this process.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Ends {
-    Both,
-    First,
-    Second,
-}
+/// Depth beyond a check's needs, so that only the check of a full CQ comes near an overflow.
+pub const SPARE_CQES: usize = 128;
+/// How long a check repeats itself on hardware, in each direction, to give races a chance.
+const ROUNDS_LAST: Duration = Duration::from_millis(250);
+const LEAST_ROUNDS: usize = 2;
 
-#[derive(Serialize, Deserialize)]
-pub struct Job {
-    pub provider: Provider,
-    pub ends: Ends,
-    pub devices: Vec<String>,
-    pub gid_index: Option<u8>,
-    pub doorbells: Vec<Doorbell>,
-    pub times: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Round {
-    pub ends: [Introduction; 2],
-    pub cells: Vec<Cell>,
-    pub latencies: Vec<Latency>,
-}
-
+/// What the two ends tell each other first.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Introduction {
-    version: String,
-    pub nic: Nic,
-    pub gid: [u8; 16],
+    pub port: Port,
+    gid: [u8; 16],
     mtu: u32,
-    pub is_emulated: bool,
+    pub has_xrc: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Sender,
+    Receiver,
 }
 
 pub struct End<'a> {
-    pub provider: Provider,
+    /// `None` on another vendor's device.
+    pub provider: Option<Provider>,
     pub is_first: bool,
     pub ours: Introduction,
     pub theirs: Introduction,
     pub peer: &'a Peer,
     pub pd: Pd,
-    pub memory: Region,
+    /// How long to wait for a completion or an event.
+    pub patience: Duration,
+    link: Link,
+    /// Locked while asking, because a second reader of the events could block.
+    has_overflowed: Mutex<bool>,
 }
 
-pub struct Connection {
-    pub qp: Qp,
-    pub cq: Cq,
-}
-
-pub fn work(job: Job) -> Result<Round> {
-    let nics = choose_nics(&job);
-    if job.ends != Ends::Both {
-        let peer = Peer::new(io::stdin().as_fd().try_clone_to_owned()?)?;
-        return take_part(&job, &peer.agree(nics)?[0], job.ends == Ends::First, peer);
-    }
-    let nics = nics?;
-    let (near, far) = UnixStream::pair()?;
-    thread::scope(|scope| {
-        scope.spawn(|| take_part(&job, &nics[nics.len() - 1], false, Peer::new(far)?));
-        take_part(&job, &nics[0], true, Peer::new(near)?)
-    })
-}
-
-/// One or two.
-fn choose_nics(job: &Job) -> Result<Vec<Nic>> {
-    let mut all = nic::survey();
-    let mut chosen = Vec::new();
-    for name in &job.devices {
-        let Some(nic) = all.iter().find(|nic| nic.name == *name) else {
-            let names: Vec<_> = all.iter().map(|nic| nic.name.as_str()).collect();
-            bail!("{name} is not among the FastLinQ devices: {}", names.join(", "));
+impl<'a> End<'a> {
+    pub fn open(
+        (port, gid_index): &(Port, u8),
+        provider: Provider,
+        is_first: bool,
+        patience: Duration,
+        link: Link,
+        peer: &'a Peer,
+    ) -> Result<Self> {
+        let provider = port.fastlinq.then_some(provider);
+        let open = || {
+            let context = Context::open(&port.nic.name)?;
+            let library = context.provider()?;
+            if let Some(wanted) = provider.filter(|&wanted| wanted != Provider::of(&library)) {
+                bail!("{} serves it, not {wanted}", library.display());
+            }
+            let mut port = port.clone();
+            port.nic.provider = Some(library);
+            let introduction = Introduction {
+                port,
+                gid: context.gid(*gid_index)?,
+                mtu: context.query_port()?.active_mtu,
+                has_xrc: context.query_device()?.device_cap_flags & IBV_DEVICE_XRC != 0,
+            };
+            Ok((introduction, context.alloc_pd()?))
         };
-        chosen.push(nic.clone());
+        let (ours, pd) =
+            peer.agree(open().with_context(|| format!("cannot use {}", port.nic.name)))?;
+        let theirs: Introduction = peer.swap(Ok(&ours))?;
+        let link = Link { gid_index: *gid_index, mtu: ours.mtu.min(theirs.mtu), ..link };
+        let has_overflowed = Mutex::new(false);
+        Ok(Self { provider, is_first, ours, theirs, peer, pd, patience, link, has_overflowed })
     }
-    if chosen.is_empty() {
-        let up = all.iter().filter(|nic| nic.port_active == Some(true)).count();
-        all.sort_by_key(|nic| nic.port_active != Some(true));
-        chosen.extend(all.into_iter().take(up.clamp(1, 2)));
-    }
-    ensure!(!chosen.is_empty(), "there is no FastLinQ device");
-    for nic in &mut chosen {
-        nic.ensure_served_by(job.provider)?;
-        ensure!(nic.port_active == Some(true), "{}'s port is down", nic.name);
-        ensure!(
-            nic.protocol == Protocol::Roce,
-            "{} is iWARP, and this test needs RoCE; try `qedr-rs run -- rping -V ...`",
-            nic.name
-        );
-        nic.gid_index = job.gid_index.or(nic.gid_index);
-    }
-    Ok(chosen)
-}
 
-fn take_part(job: &Job, nic: &Nic, is_first: bool, peer: Peer) -> Result<Round> {
-    let (ours, pd, memory) = peer.agree(open(nic).with_context(|| nic.name.clone()))?;
-    let theirs: Introduction = peer.swap(Ok(&ours))?;
-    ensure!(theirs.version == ours.version, "the other host has qedr-rs {}", theirs.version);
-    let end = End { provider: job.provider, is_first, ours, theirs, peer: &peer, pd, memory };
-    // Of two ends in one process, one speaks.
-    let progress = |step: &str| {
-        if is_first || job.ends != Ends::Both {
-            eprintln!("Testing {}: {step}", job.provider);
-        }
-    };
-
-    let mut cells = Vec::new();
-    for &doorbell in &job.doorbells {
-        progress(&format!("every opcode by {doorbell}"));
-        cells.extend(checks::check(&end, doorbell)?);
+    pub fn is_on_our_provider(&self) -> bool {
+        self.provider == Some(Provider::Ours)
     }
-    let mut latencies = Vec::new();
-    if job.times && cells.iter().all(|cell| cell.failure().is_none()) {
-        progress("latency");
-        latencies = latency::measure(&end)?;
-    }
-    Ok(Round { ends: [end.ours, end.theirs], cells, latencies })
-}
 
-fn open(nic: &Nic) -> Result<(Introduction, Pd, Region)> {
-    let context = Context::open(&nic.name)?;
-    let index = nic.gid_index.context("it has no RoCE v2 GID; give its interface an IP address")?;
-    let gid = context.gid(index).ok().filter(|gid| *gid != [0; 16]);
-    let introduction = Introduction {
-        version: env!("CARGO_PKG_VERSION").into(),
-        nic: nic.clone(),
-        gid: gid.with_context(|| format!("it has no GID at index {index}"))?,
-        mtu: context.query_port()?.active_mtu,
-        is_emulated: qedr_emu_api::is_emulated(),
-    };
-    let pd = context.alloc_pd()?;
-    let memory = pd.register(checks::MEMORY_BYTES).context("cannot register memory")?;
-    Ok((introduction, pd, memory))
-}
-
-impl End<'_> {
-    /// Whether both NICs have something.
-    pub fn both(&self, has: impl Fn(&Nic) -> Option<bool>) -> bool {
-        has(&self.ours.nic) == Some(true) && has(&self.theirs.nic) == Some(true)
+    pub fn ports(&self) -> [&Port; 2] {
+        [&self.ours.port, &self.theirs.port]
     }
 
     pub fn is_loopback(&self) -> bool {
         self.ours.gid == self.theirs.gid
     }
 
-    pub fn connect(&self) -> Result<Connection> {
-        let link = Link {
-            gid_index: self.ours.nic.gid_index.unwrap_or_default(),
-            mtu: self.ours.mtu.min(self.theirs.mtu),
-            ..Link::default()
-        };
-        let create = || {
-            let cq = self.pd.context().create_cq(16).context("cannot create a CQ")?;
-            let config =
-                QpConfig { send_depth: 8, recv_depth: 8, inline: 256, ..QpConfig::rc(&cq) };
-            Ok(Connection { qp: self.pd.create_qp(&config).context("cannot create a QP")?, cq })
-        };
-        let connection = self.peer.agree(create())?;
-        let theirs = self.peer.swap(connection.qp.endpoint(&link).map_err(Into::into))?;
-        self.peer.agree(connection.qp.connect(&theirs, &link).context("cannot connect the QP"))?;
-        Ok(connection)
+    /// A CQ for at most `waiting` completions, with room to spare.
+    pub fn create_cq(&self, waiting: usize) -> Result<Cq> {
+        self.pd.context().create_cq((waiting + SPARE_CQES) as u32).context("cannot create a CQ")
+    }
+
+    /// Connects `qp` to the one that the other end passes.
+    pub fn connect(&self, qp: &Qp) -> Result<()> {
+        let theirs = self.peer.swap(qp.endpoint(&self.link).map_err(Into::into))?;
+        self.peer.agree(qp.connect(&theirs, &self.link).context("cannot connect the QP"))
+    }
+
+    /// Runs `check` with the first end as the sender, and then with the second.
+    pub fn both_ways(&self, check: impl Fn(Role) -> Result<()>) -> Result<()> {
+        let role = |sends| if sends { Role::Sender } else { Role::Receiver };
+        [self.is_first, !self.is_first].into_iter().try_for_each(|sends| check(role(sends)))
+    }
+
+    /// Calls `round` with the next `count` serial numbers until both ends have had enough.
+    pub fn rounds(
+        &self,
+        count: usize,
+        mut round: impl FnMut(Range<usize>) -> Result<()>,
+    ) -> Result<()> {
+        let (start, is_emulated) = (Instant::now(), self.ours.port.emulated);
+        for done in 1.. {
+            let wants_more = round((done - 1) * count..done * count)
+                .map(|()| done < LEAST_ROUNDS || !is_emulated && start.elapsed() < ROUNDS_LAST);
+            if self.peer.trade(wants_more)? != (true, true) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The next completion, polled alone. `awaited` is for the message if none comes.
+    pub fn next(&self, cq: &Cq, awaited: &str) -> Result<Completion> {
+        let start = Instant::now();
+        loop {
+            // Before the poll, so that a thread that was not scheduled gets a last look.
+            let waited = start.elapsed();
+            if let Some(done) = cq.poll(1)?.pop() {
+                return Ok(done);
+            }
+            if waited < Duration::from_millis(1) {
+                // An emulated NIC needs the processor too.
+                thread::yield_now();
+            } else {
+                self.ensure_no_overflow()?;
+                self.peer.ensure_working()?;
+                ensure!(
+                    waited < self.patience,
+                    "{awaited} did not complete in {:?}",
+                    self.patience
+                );
+                thread::sleep(waited.min(Duration::from_secs(1)) / 16);
+            }
+        }
+    }
+
+    pub fn ensure_no_overflow(&self) -> Result<()> {
+        let mut has_overflowed = self.has_overflowed.lock().expect("a holder does not panic");
+        while let Some(event) = self.pd.context().async_event(Duration::ZERO)? {
+            *has_overflowed |= event.kind == IBV_EVENT_CQ_ERR;
+        }
+        ensure!(!*has_overflowed, "the NIC reports that a CQ overflowed");
+        Ok(())
     }
 }

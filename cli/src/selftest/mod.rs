@@ -1,29 +1,40 @@
-//! `qedr-rs selftest`: chooses the two ends, runs each round on its provider, and reports.
+//! `qedr-rs selftest`.
+//!
+//! This process touches no NIC. For each [`link`], the [`runner`] starts a helper for one check on
+//! one provider, and the helper does the [`work`] of one [`end`] or both.
 
 mod checks;
 mod end;
-mod latency;
+mod hosts;
+mod link;
 mod peer;
+mod ports;
 mod report;
+mod runner;
+mod text;
+mod work;
 
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use qedr_emu_api::config::{Device, Faults};
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use qedr_emu_api::config::{Device, Faults, Quirks};
 
-use self::checks::Doorbell;
-pub use self::end::work;
-use self::end::{Ends, Job, Round};
+use self::checks::Check;
+use self::link::Link;
 use self::report::Report;
+use self::runner::Runner;
+pub use self::work::work;
 use crate::libibverbs::Libibverbs;
 use crate::process::{Ending, Supervisor};
-use crate::provider::Provider;
-use crate::session::Session;
-use crate::{emulation, helper};
+use crate::{emulation, nic, output, settings};
 
-const DEFAULT_PORT: u16 = 18516;
+/// Longer than the link's retries, so that the NIC's own verdict comes first.
+const HARDWARE_PATIENCE: u16 = 15;
+/// The emulator's retries take at most their nominal 4.3 s.
+const EMULATOR_PATIENCE: u16 = 6;
+/// So that what is checked does not depend on how many CPUs there are.
+const EMULATED_WINDOWS: u16 = 8;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -31,11 +42,12 @@ pub struct Arguments {
     #[arg(long)]
     emulate: bool,
 
-    /// One device, or two that can reach each other [default: the first two that are up]
+    /// One device, or two that can reach each other, of which the second may be any vendor's
+    /// [default: the first two that are up]
     #[arg(long, value_name = "NAME[,NAME]", value_delimiter = ',')]
     device: Vec<String>,
 
-    /// The GID table's entry to use [default: the best RoCE v2 one]
+    /// The GID table's entry to use [default: the first kind that works]
     #[arg(long, value_name = "N")]
     gid_index: Option<u8>,
 
@@ -47,93 +59,85 @@ pub struct Arguments {
     #[arg(long, value_name = "HOST[:PORT]", conflicts_with = "listen")]
     connect: Option<String>,
 
+    /// Run only these checks (comma-separated)
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    check: Vec<Check>,
+
+    /// How long to wait for a completion; a check that takes several times as long is ended
+    /// [default: 15, or 6 with --emulate]
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u16).range(1..))]
+    timeout: Option<u16>,
+
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+
     #[command(flatten, next_help_heading = "Emulated device")]
     emulated_device: Device,
+
+    #[command(flatten, next_help_heading = "Emulated device")]
+    quirks: Quirks,
 
     #[command(flatten, next_help_heading = "Injected faults")]
     faults: Faults,
 }
 
 pub fn run(arguments: Arguments) -> Result<Ending> {
-    crate::settings::warn_of_mistyped();
+    settings::warn_of_mistyped();
     let libibverbs = Libibverbs::find()?;
     libibverbs.ensure_supported()?;
-    let ends = match (&arguments.listen, &arguments.connect) {
-        (Some(_), _) => Ends::Second,
-        (_, Some(_)) => Ends::First,
-        _ => Ends::Both,
-    };
-    let local_ends = if ends == Ends::Both { 2 } else { 1 };
     ensure!(
-        arguments.device.len() <= local_ends.into(),
+        arguments.device.len() <= arguments.ends_here().into(),
         "--device takes two names, or one with --listen or --connect"
     );
     if !arguments.emulate {
-        crate::nic::ensure_any()?;
+        nic::ensure_any()?;
     }
-    let emulate = arguments.emulate.then(|| emulation::Options {
-        nics: Some(local_ends),
-        device: arguments.emulated_device.clone(),
-        faults: arguments.faults.clone(),
-        ..Default::default()
-    });
 
     // Before signals are held back, so that Ctrl-C ends the wait.
-    let other_host = meet_other_host(&arguments)?;
+    let listened = arguments.listen.as_deref().map(hosts::listen);
+    let other_host = listened.or(arguments.connect.as_deref().map(hosts::connect)).transpose()?;
+    let (wanted, patience) = match &other_host {
+        Some(other_host) => hosts::agree_on(other_host, &arguments.check, arguments.patience())?,
+        None => (arguments.check.clone(), arguments.patience()),
+    };
+    let all = Check::value_variants().iter().copied();
+    let checks = Vec::from_iter(all.filter(|check| wanted.is_empty() || wanted.contains(check)));
+
     let supervisor = Supervisor::new()?;
-    let round = |provider, doorbells: &[Doorbell]| -> Result<Round> {
-        let uses_dpm = doorbells != [Doorbell::Plain];
-        let job = Job {
-            provider,
-            ends,
-            devices: arguments.device.clone(),
-            gid_index: arguments.gid_index,
-            doorbells: doorbells.into(),
-            times: uses_dpm,
-        };
-        let session = Session::new(provider, emulate.as_ref())?;
-        let mut command = helper::command(&session, "selftest")?;
-        command.arg(serde_json::to_string(&job)?).env_remove("QEDR_RS_DPM");
-        command.envs((!uses_dpm).then_some(("QEDR_RS_DPM", "off")));
-        if let Some(stream) = &other_host {
-            command.stdin(OwnedFd::from(stream.try_clone()?));
-        }
-        helper::ask(&supervisor, &mut command)
-    };
+    let emulate = arguments.emulate.then(|| arguments.emulation());
+    let runner = Runner::new(&supervisor, emulate.as_ref(), other_host.as_ref(), patience)?;
+    let is_first = arguments.listen.is_none();
+    let link = Link::choose(&runner, &arguments.device, arguments.gid_index, is_first)?;
+    let report = Report::new(libibverbs, vec![link.test(&checks)?]);
 
-    let plain = round(Provider::Ours, &[Doorbell::Plain])?;
-    let dpm = round(Provider::Ours, &[Doorbell::Ldpm, Doorbell::Edpm]);
-    supervisor.stop_if_interrupted()?;
-    let stock = round(Provider::Stock, &[Doorbell::Ldpm, Doorbell::Edpm]);
-    supervisor.stop_if_interrupted()?;
-
-    let report = Report { libibverbs, two_hosts: other_host.is_some(), plain, dpm, stock };
-    crate::output::print(&report)?;
-    Ok(Ending::Code(report.has_failed().into()))
-}
-
-fn meet_other_host(arguments: &Arguments) -> Result<Option<TcpStream>> {
-    let stream = if let Some(address) = &arguments.listen {
-        let listener = TcpListener::bind(&resolve(address)?[..])
-            .with_context(|| format!("cannot listen on {address}"))?;
-        eprintln!("Waiting for `qedr-rs selftest --connect` on {}", listener.local_addr()?);
-        listener.accept()?.0
-    } else if let Some(host) = &arguments.connect {
-        let attempts = resolve(host)?.into_iter();
-        let mut attempts =
-            attempts.map(|to| TcpStream::connect_timeout(&to, Duration::from_secs(10)));
-        let first = attempts.next().context("the host has no address")?;
-        first.or_else(|error| attempts.find_map(Result::ok).ok_or(error)).with_context(|| {
-            format!("cannot reach {host}, where `qedr-rs selftest --listen` must run first")
-        })?
+    if arguments.json {
+        output::print(format_args!("{}\n", serde_json::to_string_pretty(&report)?))?;
     } else {
-        return Ok(None);
-    };
-    stream.set_nodelay(true)?;
-    Ok(Some(stream))
+        output::print(&report)?;
+    }
+    Ok(Ending::Code((!report.passed).into()))
 }
 
-fn resolve(text: &str) -> Result<Vec<SocketAddr>> {
-    let addresses = text.to_socket_addrs().or_else(|_| (text, DEFAULT_PORT).to_socket_addrs());
-    Ok(addresses.with_context(|| format!("cannot find {text}"))?.collect())
+impl Arguments {
+    fn ends_here(&self) -> u8 {
+        if self.listen.is_some() || self.connect.is_some() { 1 } else { 2 }
+    }
+
+    fn patience(&self) -> Duration {
+        let usual = if self.emulate { EMULATOR_PATIENCE } else { HARDWARE_PATIENCE };
+        Duration::from_secs(self.timeout.unwrap_or(usual).into())
+    }
+
+    fn emulation(&self) -> emulation::Options {
+        let mut device = self.emulated_device.clone();
+        device.dpm_windows.get_or_insert(EMULATED_WINDOWS);
+        emulation::Options {
+            nics: Some(self.ends_here()),
+            device,
+            quirks: self.quirks.clone(),
+            faults: self.faults.clone(),
+            ..Default::default()
+        }
+    }
 }

@@ -1,28 +1,42 @@
 //! Half the round trip of a SEND ping-pong.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use qedr_client::sys::{IBV_WC_SUCCESS, ibv_wc};
-use qedr_client::{Completion, Op, RecvList, RecvWr, SendList, SendWr};
+use qedr_client::{Completion, Cq, Op, Qp, RecvList, RecvWr, Region, SendList, SendWr};
 use serde::{Deserialize, Serialize};
 
-use super::checks::{COMPLETION_TIMEOUT, SINK, SOURCE};
-use super::end::{Connection, End};
+use super::lane;
+use crate::selftest::end::End;
 
-const MESSAGES: [(usize, bool); 4] = [(8, true), (64, true), (64, false), (4096, false)];
-const WARM_UP: usize = 50;
+const LONGEST: usize = 4096;
+const MESSAGES: [(usize, bool); 4] = [(8, true), (64, true), (64, false), (LONGEST, false)];
+const WARM_UP: usize = 20;
+/// Longer than a round trip on hardware, so that the measurement there makes no system call.
+const SPIN: Duration = Duration::from_micros(200);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Latency {
     pub length: usize,
+    #[serde(rename = "inline")]
     pub is_inline: bool,
     pub median_us: f64,
     pub p99_us: f64,
 }
 
+struct Connection {
+    qp: Qp,
+    cq: Cq,
+    memory: Region,
+}
+
 pub fn measure(end: &End) -> Result<Vec<Latency>> {
-    let connection = end.connect()?;
+    let cq = end.create_cq(2)?;
+    let qp = end.pd.create_qp(&lane::rc_config(&cq, 8)).context("cannot create a QP")?;
+    let memory = end.pd.register(2 * LONGEST).context("cannot register memory")?;
+    end.connect(&qp)?;
+    let connection = Connection { qp, cq, memory };
     let mut latencies = Vec::new();
     for (length, is_inline) in MESSAGES {
         let mut times = end.peer.agree(ping_pong(end, &connection, length, is_inline))?;
@@ -40,17 +54,18 @@ pub fn measure(end: &End) -> Result<Vec<Latency>> {
 
 /// Each end times its own cycles, which are the same round trips.
 fn ping_pong(end: &End, on: &Connection, length: usize, is_inline: bool) -> Result<Vec<f64>> {
-    let is_emulated = end.ours.is_emulated || end.theirs.is_emulated;
-    let exchanges = if is_emulated { 200 } else { 10_000 };
-    let send = SendWr::new(0, Op::Send, [end.memory.sge(SOURCE, length)]);
+    let is_emulated = end.ports().iter().any(|port| port.emulated);
+    let exchanges = if is_emulated { 100 } else { 10_000 };
+    let spin = if is_emulated { Duration::ZERO } else { SPIN };
+    let send = SendWr::new(0, Op::Send, [on.memory.sge(0, length)]);
     let send = [if is_inline { send.inline() } else { send }];
-    let receive = [RecvWr::new(0, [end.memory.sge(SINK, length)])];
+    let receive = [RecvWr::new(0, [on.memory.sge(LONGEST, length)])];
     let (mut send, mut receive) = (SendList::new(&send), RecvList::new(&receive));
     end.peer.agree(on.qp.post_recv_list(&mut receive).map_err(Into::into))?;
 
     let mut times = Vec::with_capacity(WARM_UP + exchanges);
     if !end.is_first {
-        wait(on, 1, is_emulated)?;
+        wait(on, 1, spin, end.patience)?;
     }
     for left in (0..WARM_UP + exchanges).rev() {
         let start = Instant::now();
@@ -60,7 +75,7 @@ fn ping_pong(end: &End, on: &Connection, length: usize, is_inline: bool) -> Resu
         }
         on.qp.post_send_list(&mut send)?;
         // Waiting for our own send too leaves the queue idle, which DPM needs.
-        wait(on, 1 + usize::from(expects_message), is_emulated)?;
+        wait(on, 1 + usize::from(expects_message), spin, end.patience)?;
         if expects_message {
             times.push(start.elapsed().as_secs_f64() * 1e6 / 2.0);
         }
@@ -68,16 +83,17 @@ fn ping_pong(end: &End, on: &Connection, length: usize, is_inline: bool) -> Resu
     Ok(times.split_off(WARM_UP))
 }
 
-/// Unlike `Cq::wait`, this neither allocates nor, on hardware, enters the kernel.
-fn wait(on: &Connection, mut count: usize, is_emulated: bool) -> Result<()> {
+/// Unlike `End::next`, this does not allocate, and enters the kernel only after `spin`.
+fn wait(on: &Connection, mut count: usize, spin: Duration, patience: Duration) -> Result<()> {
     let (mut done, start) = ([ibv_wc::default()], Instant::now());
     while count > 0 {
         if on.cq.poll_into(&mut done)? == 1 {
             ensure!(done[0].status == IBV_WC_SUCCESS, Completion::from(&done[0]).status_text());
             count -= 1;
         } else {
-            ensure!(start.elapsed() < COMPLETION_TIMEOUT, "the ping-pong stalled");
-            if is_emulated {
+            let waited = start.elapsed();
+            ensure!(waited < patience, "the ping-pong stalled");
+            if waited > spin {
                 std::thread::yield_now();
             }
         }

@@ -3,30 +3,27 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use qedr_client::sys::*;
-use qedr_client::{Completion, Op, RecvWr, Region, Remote, SendWr, Sge};
+use qedr_client::{Completion, Cq, Op, Qp, QpConfig, RecvWr, Region, Remote, SendWr, Sge};
 use serde::{Deserialize, Serialize};
 use strum::{EnumIter, IntoEnumIterator};
 
-use super::end::{Connection, End};
-use crate::provider::Provider;
-
-/// Longer than the link's retries, so that the NIC's own verdict comes first.
-pub const COMPLETION_TIMEOUT: Duration = Duration::from_secs(15);
+use crate::selftest::end::End;
 
 const LONGEST: usize = 16384;
 /// Bytes on each side of the destination that must not change.
 const GUARD: usize = 64;
-/// Offsets in an end's memory.
-pub const SOURCE: usize = 0;
-pub const SINK: usize = LONGEST + GUARD;
-pub const MEMORY_BYTES: usize = SINK + LONGEST + GUARD;
+/// Offsets in a connection's memory.
+const SOURCE: usize = 0;
+const SINK: usize = LONGEST + GUARD;
+const MEMORY_BYTES: usize = SINK + LONGEST + GUARD;
 
 const IMMEDIATE: u32 = 0x0102_a0b0;
 const OPERAND: u64 = 0x0102_0304_f5f6_f7f8;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, EnumIter)]
+#[serde(rename_all = "lowercase")]
 pub enum Doorbell {
     Plain,
     Ldpm,
@@ -34,6 +31,7 @@ pub enum Doorbell {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, EnumIter, strum::Display)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 pub enum Opcode {
     Send,
@@ -50,23 +48,36 @@ pub enum Opcode {
 pub struct Cell {
     pub doorbell: Doorbell,
     pub opcode: Opcode,
+    #[serde(flatten)]
     pub verdict: Verdict,
 }
 
 #[derive(PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "result", rename_all = "snake_case")]
 pub enum Verdict {
     Passed {
         requests: usize,
     },
     /// The responder would not invalidate the key, as hardware may do for a user's MR.
     Refused,
-    NotTried(String),
-    Failed(String),
+    NotTried {
+        reason: String,
+    },
+    Failed {
+        reason: String,
+    },
+}
+
+struct Connection {
+    qp: Qp,
+    cq: Cq,
+    memory: Region,
 }
 
 #[derive(Clone, Copy)]
 struct Case {
-    doorbell: Doorbell,
+    /// The path that the request has to take, if one.
+    doorbell: Option<Doorbell>,
     opcode: Opcode,
     length: usize,
     is_inline: bool,
@@ -81,6 +92,12 @@ impl fmt::Display for Doorbell {
             Self::Ldpm => "LDPM",
             Self::Edpm => "EDPM",
         })
+    }
+}
+
+impl Doorbell {
+    pub fn carries(self, opcode: Opcode) -> bool {
+        !opcode.messages(self).is_empty()
     }
 }
 
@@ -109,62 +126,101 @@ impl Opcode {
 }
 
 impl Cell {
-    pub fn failure(&self) -> Option<&str> {
-        if let Verdict::Failed(why) = &self.verdict { Some(why) } else { None }
+    pub fn failure(&self) -> Option<String> {
+        let Verdict::Failed { reason } = &self.verdict else { return None };
+        Some(format!("{}, {reason}", self.opcode))
     }
 }
 
-pub fn check(end: &End, doorbell: Doorbell) -> Result<Vec<Cell>> {
-    let mut cells = Vec::new();
-    for opcode in Opcode::iter().filter(|opcode| !opcode.messages(doorbell).is_empty()) {
-        let verdict = match obstacle(end, doorbell, opcode) {
-            Some(reason) => Verdict::NotTried(reason.into()),
-            None => match check_cell(end, doorbell, opcode) {
-                Ok(verdict) => verdict,
-                // Nothing else can work, and each attempt would wait out its retries.
-                Err(error) if (doorbell, opcode) == (Doorbell::Plain, Opcode::Send) => bail!(
-                    "{} and {} cannot exchange a plain SEND ({error:#}); choose ports that reach \
-                     each other with --device and --gid-index",
-                    end.ours.nic.name,
-                    end.theirs.nic.name
-                ),
-                Err(error) => Verdict::Failed(format!("{error:#}")),
-            },
+/// Each opcode gets its own connection, so that a failure spoils no other cell.
+pub fn every(end: &End, doorbell: Doorbell, expects_bursts: bool) -> Result<Vec<Cell>> {
+    // Stock bursts whenever it can.
+    let is_certain = match doorbell {
+        Doorbell::Plain => end.is_on_our_provider(),
+        _ => expects_bursts,
+    };
+    let check = |opcode: Opcode| {
+        let connection = end.peer.agree(Connection::new(end))?;
+        end.connect(&connection.qp)?;
+        let cases = opcode.messages(doorbell).into_iter().map(|(length, is_inline)| Case {
+            doorbell: is_certain.then_some(doorbell),
+            opcode,
+            length,
+            is_inline,
+            serial: 0,
+        });
+        run_both_ways(end, &connection, &Vec::from_iter(cases))
+    };
+    let opcodes = Opcode::iter().filter(|&opcode| doorbell.carries(opcode));
+    let cells = opcodes.map(|opcode| {
+        let verdict = match obstacle(end, opcode) {
+            Some(reason) => Ok(Verdict::NotTried { reason: reason.into() }),
+            None => check(opcode),
         };
-        cells.push(Cell { doorbell, opcode, verdict });
+        let verdict = verdict.unwrap_or_else(|why| Verdict::Failed { reason: format!("{why:#}") });
+        Cell { doorbell, opcode, verdict }
+    });
+    let cells = cells.collect();
+    // A cell's failure may have been that of the other end's process.
+    end.peer.meet().map(|()| cells)
+}
+
+/// WQEs of every kind and size follow each other, so that each lies where another kind has lain.
+pub fn mixed(end: &End) -> Result<()> {
+    /// Of at least three elements each, on a ring of 256.
+    const REQUESTS: usize = 150;
+    let connection = Connection::new(end)?;
+    end.connect(&connection.qp)?;
+    let is_repeatable = |&opcode: &Opcode| opcode != Opcode::SendWithInv;
+    let opcodes = Opcode::iter().filter(is_repeatable).filter(|&op| obstacle(end, op).is_none());
+    let cases = opcodes.cycle().zip(0..REQUESTS).map(|(opcode, turn)| Case {
+        doorbell: None,
+        opcode,
+        length: if opcode.is_atomic() { 8 } else { 1 + turn * 29 % 100 },
+        is_inline: !opcode.fetches() && turn % 3 == 0,
+        serial: 0,
+    });
+    run_both_ways(end, &connection, &Vec::from_iter(cases)).map(drop)
+}
+
+fn obstacle(end: &End, opcode: Opcode) -> Option<&'static str> {
+    let ports = end.ports();
+    if opcode.is_atomic() && ports.iter().any(|port| port.nic.atomics != Some(true)) {
+        Some("atomics: a device has none")
+    } else if opcode == Opcode::SendWithInv && ports.iter().any(|port| !port.fastlinq) {
+        Some("SEND_WITH_INV: another vendor's device may answer a user's key with silence")
+    } else {
+        None
     }
-    Ok(cells)
 }
 
-fn obstacle(end: &End, doorbell: Doorbell, opcode: Opcode) -> Option<&'static str> {
-    Some(match doorbell {
-        Doorbell::Ldpm if !end.both(|nic| nic.ldpm) => "LDPM: the kernel does not offer it",
-        Doorbell::Edpm if !end.both(|nic| nic.edpm) => "EDPM: the kernel does not offer it",
-        Doorbell::Edpm if end.is_loopback() => {
-            "EDPM: it does not work in loopback, so use two ports or two hosts"
-        }
-        _ if opcode.is_atomic() && !end.both(|nic| nic.atomics) => "atomics: the device has none",
-        _ => return None,
-    })
-}
-
-/// On its own connection, so that a failure spoils no other cell.
-fn check_cell(end: &End, doorbell: Doorbell, opcode: Opcode) -> Result<Verdict> {
-    let connection = end.connect()?;
-    let messages = opcode.messages(doorbell);
+fn run_both_ways(end: &End, connection: &Connection, cases: &[Case]) -> Result<Verdict> {
     let mut serial = 0;
     for we_request in [end.is_first, !end.is_first] {
-        for &(length, is_inline) in &messages {
+        for &case in cases {
             serial += 1;
-            let case = Case { doorbell, opcode, length, is_inline, serial };
             let step = if we_request { Case::request } else { Case::respond };
-            let how = if is_inline { " inline" } else { "" };
-            if !step(&case, end, &connection).with_context(|| format!("{length}{how} bytes"))? {
+            let how = if case.is_inline { " inline" } else { "" };
+            let outcome = step(&Case { serial, ..case }, end, connection);
+            if !outcome.with_context(|| format!("{}{how} bytes", case.length))? {
                 return Ok(Verdict::Refused);
             }
         }
     }
     Ok(Verdict::Passed { requests: serial })
+}
+
+impl Connection {
+    fn new(end: &End) -> Result<Self> {
+        let cq = end.create_cq(1)?;
+        let config = QpConfig { send_depth: 8, recv_depth: 8, inline: 256, ..QpConfig::rc(&cq) };
+        let qp = end.pd.create_qp(&config).context("cannot create a QP")?;
+        Ok(Self {
+            qp,
+            cq,
+            memory: end.pd.register(MEMORY_BYTES).context("cannot register memory")?,
+        })
+    }
 }
 
 impl Case {
@@ -206,8 +262,8 @@ impl Case {
 
     /// Returns whether the responder accepted the request.
     fn request(&self, end: &End, connection: &Connection) -> Result<bool> {
-        end.memory.write(SOURCE, &self.data());
-        fill_sink(end, &self.background());
+        connection.memory.write(SOURCE, &self.data());
+        fill_sink(connection, &self.background());
         let (target, doomed_key) = end.peer.swap(Ok(()))?;
         let (accepted, ()) =
             end.peer.trade(self.send(end, connection, self.op(target, doomed_key)))?;
@@ -215,26 +271,32 @@ impl Case {
     }
 
     fn send(&self, end: &End, connection: &Connection, op: Op) -> Result<bool> {
-        let pieces = self.pieces(&end.memory, if self.opcode.fetches() { SINK } else { SOURCE });
+        let pieces =
+            self.pieces(&connection.memory, if self.opcode.fetches() { SINK } else { SOURCE });
         let request = SendWr::new(self.serial as u64, op, pieces);
         let before = self.emulator_count();
         connection.qp.post_send(&[if self.is_inline { request.inline() } else { request }])?;
-        let done = connection.cq.wait(1, COMPLETION_TIMEOUT)?[0];
+        let done = end.next(&connection.cq, "the request")?;
         let refusals = [IBV_WC_REM_INV_REQ_ERR, IBV_WC_REM_ACCESS_ERR, IBV_WC_REM_OP_ERR];
         if self.opcode == Opcode::SendWithInv && refusals.contains(&done.status) {
             return Ok(false);
         }
         self.expect_completion(connection, &done, op.completes_as())?;
-        let took_path = self.emulator_count() == before.map(|count| count + 1);
-        ensure!(took_path, "the request did not leave by {}", self.doorbell);
-        expect_sink(end, &if self.opcode.fetches() { self.data() } else { self.background() })?;
+        if let (Some(doorbell), Some(before)) = (self.doorbell, before) {
+            let took_path = self.emulator_count() == Some(before + 1);
+            ensure!(took_path, "the request did not leave by {doorbell}");
+        }
+        expect_sink(
+            connection,
+            &if self.opcode.fetches() { self.data() } else { self.background() },
+        )?;
         Ok(true)
     }
 
     /// Hardware does not tell which path a request took, but the emulator does.
     fn emulator_count(&self) -> Option<u64> {
-        let counters = qedr_emu_api::counters().ok()?;
-        Some(match self.doorbell {
+        let (doorbell, counters) = (self.doorbell?, qedr_emu_api::counters().ok()?);
+        Some(match doorbell {
             Doorbell::Plain => counters.sq_doorbells,
             Doorbell::Ldpm => counters.ldpm,
             Doorbell::Edpm => counters.edpm,
@@ -243,15 +305,16 @@ impl Case {
 
     /// Returns whether we accepted the request.
     fn respond(&self, end: &End, connection: &Connection) -> Result<bool> {
-        fill_sink(end, &if self.opcode.fetches() { self.data() } else { self.background() });
-        let target = end.memory.remote(SINK);
+        fill_sink(connection, &if self.opcode.fetches() { self.data() } else { self.background() });
+        let target = connection.memory.remote(SINK);
         let mut doomed = None;
         let mut prepare = || {
             if self.opcode == Opcode::SendWithInv {
                 doomed = Some(end.pd.register(1)?);
             }
             if self.op(target, 0).consumes_receive() {
-                let receive = RecvWr::new(self.serial as u64, self.pieces(&end.memory, SINK));
+                let receive =
+                    RecvWr::new(self.serial as u64, self.pieces(&connection.memory, SINK));
                 connection.qp.post_recv(&[receive])?;
             }
             Ok((target, doomed.as_ref().map_or(0, Region::rkey)))
@@ -265,14 +328,14 @@ impl Case {
 
     fn receive(&self, end: &End, connection: &Connection, op: Op) -> Result<()> {
         if op.consumes_receive() {
-            let done = connection.cq.wait(1, COMPLETION_TIMEOUT)?[0];
+            let done = end.next(&connection.cq, "the receive")?;
             let (opcode, extra) = match op {
                 Op::SendWithImm(value) => (IBV_WC_RECV, Some((IBV_WC_WITH_IMM, value))),
                 Op::WriteWithImm(_, value) => {
                     (IBV_WC_RECV_RDMA_WITH_IMM, Some((IBV_WC_WITH_IMM, value)))
                 }
                 // The stock provider never reports the key.
-                Op::SendWithInv(key) if end.provider == Provider::Ours => {
+                Op::SendWithInv(key) if end.is_on_our_provider() => {
                     (IBV_WC_RECV, Some((IBV_WC_WITH_INV, key)))
                 }
                 _ => (IBV_WC_RECV, None),
@@ -285,11 +348,11 @@ impl Case {
             }
         }
         match op {
-            Op::CompareSwap { swap, .. } => expect_sink(end, &swap.to_ne_bytes()),
+            Op::CompareSwap { swap, .. } => expect_sink(connection, &swap.to_ne_bytes()),
             Op::FetchAdd { add, .. } => {
-                expect_sink(end, &self.first_word().wrapping_add(add).to_ne_bytes())
+                expect_sink(connection, &self.first_word().wrapping_add(add).to_ne_bytes())
             }
-            _ => expect_sink(end, &self.data()),
+            _ => expect_sink(connection, &self.data()),
         }
     }
 
@@ -305,15 +368,15 @@ fn guarded(bytes: &[u8]) -> Vec<u8> {
     [&[0xa5; GUARD], bytes, &[0xa5; GUARD]].concat()
 }
 
-fn fill_sink(end: &End, bytes: &[u8]) {
-    end.memory.write(SINK - GUARD, &guarded(bytes));
+fn fill_sink(connection: &Connection, bytes: &[u8]) {
+    connection.memory.write(SINK - GUARD, &guarded(bytes));
 }
 
 /// A write may be acknowledged just before it reaches memory, so a mismatch gets a moment.
-fn expect_sink(end: &End, bytes: &[u8]) -> Result<()> {
+fn expect_sink(connection: &Connection, bytes: &[u8]) -> Result<()> {
     let (expected, start) = (guarded(bytes), Instant::now());
     loop {
-        let found = end.memory.read(SINK - GUARD, expected.len());
+        let found = connection.memory.read(SINK - GUARD, expected.len());
         let Some(at) = found.iter().zip(&expected).position(|(a, b)| a != b) else { return Ok(()) };
         let (offset, found, expected) = (at as isize - GUARD as isize, found[at], expected[at]);
         let may_wait = start.elapsed() < Duration::from_millis(200);

@@ -1,0 +1,216 @@
+//! The checks, and the inference that each one tries. docs/differences.md has the evidence.
+
+mod completions;
+mod idle;
+mod lane;
+mod latency;
+mod lists;
+mod opcodes;
+mod queues;
+mod threads;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use self::lane::Lane;
+pub use self::latency::Latency;
+pub use self::opcodes::{Cell, Doorbell, Opcode, Verdict};
+use super::end::{End, Role};
+use crate::settings::{DPM_OFF, STOCK_DOORBELLS, Setting};
+
+/// In the order in which they run.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, strum::Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Check {
+    PlainDoorbell,
+    Ldpm,
+    Edpm,
+    ReceiveLists,
+    SendLists,
+    FullCq,
+    ArmedCq,
+    Windows,
+    ThreadDomains,
+    LookAhead,
+    AddedSignals,
+    Recovery,
+    SharedWindow,
+    XrcInline,
+    SrqLists,
+    DestroyedQp,
+    QpHandles,
+    StaleBytes,
+    Latency,
+}
+
+/// What a check that did not fail has to say.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Findings {
+    /// Why it could not be tried.
+    pub obstacle: Option<String>,
+    pub cells: Vec<Cell>,
+    pub latencies: Vec<Latency>,
+}
+
+impl Check {
+    /// What it does, and what must be true of the NIC for this provider to pass.
+    pub fn describe(self) -> (&'static str, &'static str) {
+        match self {
+            Self::PlainDoorbell => (
+                "every opcode by plain doorbell",
+                "the NIC reads our WQEs from the ring as it does stock's",
+            ),
+            Self::Ldpm => ("every opcode by LDPM", "the NIC takes our LDPM as it does stock's"),
+            Self::Edpm => ("every opcode by EDPM", "the NIC takes our EDPM as it does stock's"),
+            Self::ReceiveLists => {
+                ("lists of receives", "one RQ doorbell announces a whole list of receives")
+            }
+            Self::SendLists => {
+                ("lists of sends", "one plain doorbell announces a whole list of sends")
+            }
+            Self::FullCq => (
+                "a full CQ, polled one entry at a time",
+                "a CQ does not overflow while its extra slots cover a stale consumer count",
+            ),
+            Self::ArmedCq => (
+                "a CQ armed after polls that rang no doorbell",
+                "an unarmed CQ uses its consumer count only to detect overflow",
+            ),
+            Self::Windows => (
+                "threads that burst at once, in their own windows",
+                "DPM window N starts at byte N × 1,024, and windows work at the same time",
+            ),
+            Self::ThreadDomains => (
+                "thread domains that burst at once",
+                "each DPM window that the kernel reports works as window 0 does",
+            ),
+            Self::LookAhead => (
+                "bursts after CQEs that nobody has polled",
+                "a CQE shows that its SQ is idle even before the CQ doorbell consumes it",
+            ),
+            Self::AddedSignals => (
+                "unsignalled sends, with added signals",
+                "the NIC takes an added signal as any other, and its CQE shows that the SQ is idle",
+            ),
+            Self::Recovery => (
+                "a flood of bursts on many QPs",
+                "the recovery record brings back a dropped burst, and a repeated count is harmless",
+            ),
+            Self::SharedWindow => (
+                "threads that compete for one window",
+                "a plain doorbell does not disturb another QP's burst",
+            ),
+            Self::XrcInline => {
+                ("inline sends on an XRC QP", "the NIC reads an XRC QP's inline data from the ring")
+            }
+            Self::SrqLists => (
+                "lists of receives on an SRQ",
+                "one store of an SRQ's producer counts announces a whole list",
+            ),
+            Self::DestroyedQp => (
+                "QPs destroyed or reset with CQEs waiting",
+                "consuming a dead QP's CQEs gives their room back, as a poll would",
+            ),
+            Self::QpHandles => (
+                "QPs that share a CQ and replace each other",
+                "the firmware only copies a QP's handle into its CQEs",
+            ),
+            Self::StaleBytes => (
+                "mixed opcodes, over laps of one ring",
+                "the NIC accepts zero in the bytes that stock leaves stale",
+            ),
+            Self::Latency => ("latency", "bursts work back to back in both directions"),
+        }
+    }
+
+    /// The setting that puts our provider in the situation to be checked.
+    pub fn setting(self) -> Option<Setting> {
+        match self {
+            Self::PlainDoorbell => Some(DPM_OFF),
+            // Which leaves one window.
+            Self::SharedWindow => Some(STOCK_DOORBELLS),
+            _ => None,
+        }
+    }
+
+    /// How many waits for the NIC may end in vain, because it goes on after a failure.
+    pub fn most_timeouts(self) -> u32 {
+        if matches!(self, Self::PlainDoorbell | Self::Ldpm | Self::Edpm) { 8 } else { 1 }
+    }
+
+    /// Runs one end. With `expects_bursts`, a request that is meant to be a burst has to be one.
+    pub fn run(self, end: &End, expects_bursts: bool) -> Result<Findings> {
+        let mut findings = Findings { obstacle: self.obstacle(end), ..Findings::default() };
+        if findings.obstacle.is_some() {
+            return Ok(findings);
+        }
+        let both_ways = |check: fn(&End, Role) -> _| end.both_ways(|role| check(end, role));
+        let opcodes = |doorbell| opcodes::every(end, doorbell, expects_bursts);
+        match self {
+            Self::PlainDoorbell => findings.cells = opcodes(Doorbell::Plain)?,
+            Self::Ldpm => findings.cells = opcodes(Doorbell::Ldpm)?,
+            Self::Edpm => findings.cells = opcodes(Doorbell::Edpm)?,
+            Self::ReceiveLists => both_ways(lists::receives)?,
+            Self::SendLists => both_ways(lists::sends)?,
+            Self::FullCq => both_ways(completions::full)?,
+            Self::ArmedCq => both_ways(completions::armed)?,
+            Self::Windows => both_ways(threads::in_windows)?,
+            Self::ThreadDomains => both_ways(threads::in_domains)?,
+            Self::LookAhead => both_ways(idle::look_ahead)?,
+            Self::AddedSignals => both_ways(idle::added_signals)?,
+            Self::Recovery => both_ways(queues::recovery)?,
+            Self::SharedWindow => both_ways(threads::in_one_window)?,
+            Self::XrcInline => both_ways(queues::xrc_inline)?,
+            Self::SrqLists => both_ways(lists::shared_receives)?,
+            Self::DestroyedQp => both_ways(completions::destroyed_qp)?,
+            Self::QpHandles => both_ways(queues::handles)?,
+            Self::StaleBytes => opcodes::mixed(end)?,
+            Self::Latency => findings.latencies = latency::measure(end)?,
+        }
+        Ok(findings)
+    }
+
+    /// The same at both ends.
+    fn obstacle(self, end: &End) -> Option<String> {
+        use Check::*;
+        let under_test = || end.ports().into_iter().filter(|port| port.fastlinq);
+        let has_ldpm = under_test().all(|port| port.nic.ldpm == Some(true));
+        let has_edpm = under_test().all(|port| port.nic.edpm == Some(true));
+        let has_windows = under_test().all(|port| port.nic.dpm_windows > Some(1));
+        let needs_bursts = matches!(
+            self,
+            Ldpm | Edpm | Windows | ThreadDomains | LookAhead | AddedSignals | SharedWindow
+        );
+        let reason = match self {
+            _ if needs_bursts && under_test().any(|port| port.dpm_off) => "QEDR_RS_DPM is off",
+            Ldpm if !has_ldpm => "the kernel does not offer it",
+            Edpm if !has_edpm => "the kernel does not offer it",
+            Edpm if end.is_loopback() => {
+                "it does not work in loopback, so use two ports or two hosts"
+            }
+            _ if needs_bursts && !has_ldpm && (!has_edpm || end.is_loopback()) => {
+                "this link has no DPM"
+            }
+            Windows | ThreadDomains if !has_windows => "the kernel offers one DPM window",
+            XrcInline if !(end.ours.has_xrc && end.theirs.has_xrc) => "a device has no XRC",
+            _ => return None,
+        };
+        Some(reason.into())
+    }
+}
+
+/// One SEND each way, which shows whether the link works at all.
+pub fn probe(end: &End) -> Result<()> {
+    end.both_ways(|role| {
+        let lane = Lane::new(end, 0, 1)?;
+        if role == Role::Receiver {
+            lane.post_receives(0..1)?;
+        }
+        end.peer.meet()?;
+        if role == Role::Sender {
+            lane.qp.post_send(&[lane.registered_send(0)])?;
+        }
+        end.peer.agree(lane.expect(end, role, 0..1))
+    })
+}
