@@ -16,9 +16,9 @@ use crate::provider::Provider;
 use crate::session::Session;
 use crate::{emulation, helper, nic};
 
-/// The .deb's provider is named where it is, so that upgrades take effect. Any other is copied,
-/// since it may be in a place that its owner can rewrite and other users cannot read.
-const PACKAGED: &str = "/usr/lib/qedr-rs";
+/// The provider of the .deb or the .rpm is named where it is, so that upgrades take effect. Any
+/// other is copied: it may be in a place that its owner can rewrite and other users cannot read.
+const PACKAGED: [&str; 2] = ["/usr/lib/qedr-rs", "/usr/lib64/qedr-rs"];
 
 struct System {
     config_directory: PathBuf,
@@ -40,8 +40,10 @@ impl System {
 
     /// Returns the stem of the links.
     fn install_provider(&self) -> Result<PathBuf> {
-        if PROVIDER.find().is_ok_and(|path| path.parent() == Some(Path::new(PACKAGED))) {
-            return Ok(Path::new(PACKAGED).join(PROVIDER_STEM));
+        if let Ok(path) = PROVIDER.find()
+            && PACKAGED.iter().any(|place| path.parent() == Some(Path::new(place)))
+        {
+            return Ok(path.with_file_name(PROVIDER_STEM));
         }
         let directory = &self.copy_directory;
         ensure!(

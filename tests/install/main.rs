@@ -1,5 +1,6 @@
 //! The `qedr-rs` command and its packages, used as an ordinary user would use them.
 
+mod cargo_install;
 mod doctor;
 mod enable;
 mod packages;
