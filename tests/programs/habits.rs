@@ -60,12 +60,12 @@ macro_rules! habits {
 }
 
 habits!(small_thread, coroutine, handler_during_malloc, blocked_signals, own_fault_handlers);
-habits!(verbs_in_child, descriptors, crowd, picks_its_gid, reads_sysfs);
+habits!(fork_and_exec, verbs_in_child, descriptors, crowd, picks_its_gid, reads_sysfs);
 
 #[test]
 fn address_sanitizer() {
     for program in sanitized("address", "-static-libasan") {
-        for habit in ["plain", "threads", "reads_sysfs"] {
+        for habit in ["plain", "threads", "fork_and_exec", "reads_sysfs"] {
             assert_clean(&["env", "ASAN_OPTIONS=detect_leaks=1", &program, habit]);
         }
         assert_finds(&[&program, "use_after_free"], "heap-use-after-free", "use_after_free");
@@ -79,7 +79,7 @@ fn thread_sanitizer() {
     for program in sanitized("thread", "-static-libtsan") {
         // GCC 12's runtime cannot start where addresses are very random.
         let with = |habit| ["setarch", "--addr-no-randomize", &program, habit];
-        for habit in ["plain", "threads", "verbs_in_child"] {
+        for habit in ["plain", "threads", "fork_and_exec", "verbs_in_child"] {
             assert_clean(&with(habit));
         }
         assert_finds(&with("data_race"), "data race", "count_and_post");

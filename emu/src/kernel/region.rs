@@ -31,6 +31,7 @@ impl Caller<'_> {
         require(!has(IB_UVERBS_ACCESS_ON_DEMAND), Errno::EOPNOTSUPP)?;
         let pd = self.pd(pd_handle)?;
         memory::pin(start, length, has(IB_UVERBS_ACCESS_LOCAL_WRITE | IB_UVERBS_ACCESS_MW_BIND))?;
+        memory::leave_edges_to_children(start, length);
         let region =
             Region { pd, address: start, iova: hca_va, length, access: Access(access_flags) };
         let key = self.nic().add_region(region).ok_or(Errno::ENOMEM)?;

@@ -117,6 +117,19 @@ pub fn pin(address: u64, length: u64, writable: bool) -> Result<()> {
     })
 }
 
+/// After `ibv_fork_init`, libibverbs keeps a region's pages from a child, with whatever shares the
+/// first and the last. If that is a `FILE`, glibc's `fork` crashes in a process that has threads,
+/// and the threads may be only ours.
+pub fn leave_edges_to_children(address: u64, length: u64) {
+    for edge in [address, address.wrapping_add(length)] {
+        let page = edge - edge % PAGE_BYTES;
+        if page != edge {
+            // SAFETY: this advice changes no memory of this process.
+            unsafe { libc::madvise(page as _, PAGE_BYTES as usize, libc::MADV_DOFORK) };
+        }
+    }
+}
+
 fn map(length: usize, rights: i32, flags: i32, file: i32) -> Result<NonNull<libc::c_void>> {
     // SAFETY: the kernel chooses the address, so no existing memory changes.
     let address = unsafe { libc::mmap(ptr::null_mut(), length, rights, flags, file, 0) };
