@@ -35,11 +35,12 @@ pub static PROVIDER: Library = library!("libqedr_rs.so");
 pub static EMULATOR: Library = library!("libqedr_emu.so");
 
 impl Library {
-    /// The file beside this executable, as in a build, or in `../lib/qedr-rs`, as in a package.
+    /// The file beside this executable, as in a build, or in a package's directory for it.
     pub fn find(&self) -> Result<PathBuf> {
         let beside = env::current_exe()?.with_file_name("");
         let packaged = beside.with_file_name("lib/qedr-rs");
-        let mut places = [&beside, &packaged].into_iter();
+        let in_rpm = beside.with_file_name("lib64/qedr-rs");
+        let mut places = [&beside, &packaged, &in_rpm].into_iter();
         places.find_map(|place| place.join(self.file_name).canonicalize().ok()).with_context(|| {
             format!(
                 "{} is in neither {} nor {}; in a checkout, `cargo build` makes it",

@@ -7,7 +7,6 @@ use crate::packages;
 
 /// The programs that the tests run, besides [`packages::VERBS`].
 const TEST_PACKAGES: &[&str] = &[
-    "dpkg-dev",
     "gcc",
     "gdb",
     "git",
@@ -32,6 +31,10 @@ pub struct TestOptions {
     /// Also run under these releases of rdma-core, from conda-forge (needs micromamba)
     #[arg(long, value_name = "56,65", value_delimiter = ',')]
     rdma_core: Vec<u32>,
+
+    /// Also build the packages and test them (needs micromamba)
+    #[arg(long)]
+    packages: bool,
 }
 
 pub fn lint(sh: &Shell) -> Result<()> {
@@ -65,6 +68,12 @@ pub fn test(sh: &Shell, options: &TestOptions) -> Result<()> {
     if !options.rdma_core.is_empty() {
         // The same selection of packages, so that little is built again.
         cmd!(sh, "cargo test --workspace --test programs -- --ignored other_releases").run()?;
+    }
+    if options.packages {
+        packages::install(sh, &["binutils", "patchelf"])?;
+        // Unlike this machine's libibverbs, it runs on the packages' oldest glibc.
+        packages::install_rdma_core(sh, 65)?;
+        cmd!(sh, "cargo test --workspace --test install -- --ignored packages::").run()?;
     }
     Ok(())
 }

@@ -39,7 +39,7 @@ enum Chore {
     },
     /// Check that the tests catch deliberate bugs
     Mutants,
-    /// Build a .deb and a tarball in target/dist
+    /// Build a .deb, an .rpm and a tarball in target/dist (needs micromamba)
     Dist,
     /// Regenerate hsi/src/generated.rs from hsi/layouts.hsi
     Gen,
