@@ -1,13 +1,13 @@
 //! What the NICs are plugged into: memory, the wire, interrupts, and those who watch.
 
 use std::fmt;
-use std::net::Ipv4Addr;
-use std::time::{Duration, Instant};
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
 
 use qedr_emu_api::{Count, Fault, RecordKind, Violation};
 use qedr_nic::frame::Route;
 use qedr_nic::packet::Packet;
-use qedr_nic::{Event, Host, Source, Unmapped};
+use qedr_nic::{Event, Host, Interrupts, Memory, Source, Unmapped};
 
 use crate::faults::Injector;
 use crate::output::Output;
@@ -74,7 +74,7 @@ impl Bus {
     }
 }
 
-impl Host for Slot<'_> {
+impl Memory for Slot<'_> {
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Unmapped> {
         memory::read(address, into).or(Err(Unmapped))
     }
@@ -94,16 +94,13 @@ impl Host for Slot<'_> {
     fn compare_exchange(&mut self, address: u64, old: u64, new: u64) -> Result<u64, Unmapped> {
         memory::compare_exchange(address, old, new).or(Err(Unmapped))
     }
+}
 
-    fn now(&self) -> Instant {
-        Instant::now()
-    }
-
-    fn transmit(&mut self, to: Ipv4Addr, packet: &Packet) {
+/// The kernel gives the NICs each peer by its loopback address, whatever the GID.
+impl qedr_nic::Wire for Slot<'_> {
+    fn transmit(&mut self, _: u16, to: IpAddr, packet: &Packet) {
         let bus = &mut *self.bus;
-        if bus.is_dead[self.nic] {
-            return;
-        }
+        let (IpAddr::V4(to), false) = (to, bus.is_dead[self.nic]) else { return };
         let route = Route { from: bus.addresses[self.nic], to };
         let datagram = Datagram { route, bytes: route.seal(packet) };
         bus.output.capture(&datagram);
@@ -113,17 +110,22 @@ impl Host for Slot<'_> {
         }
     }
 
-    fn answer_time(&self, to: Ipv4Addr, qp_number: u32) -> Duration {
+    fn answer_time(&self, _: u16, to: IpAddr, qp_number: u32) -> Duration {
+        let IpAddr::V4(to) = to else { return Duration::ZERO };
         match self.bus.wire.local_nic(wire::address_of(to, qp_number)) {
             Some(_) => Duration::ZERO,
             None => OTHER_PROCESS_ANSWER_TIME,
         }
     }
+}
 
+impl Interrupts for Slot<'_> {
     fn raise(&mut self, source: Source, event: Event) {
         self.bus.interrupts.push((self.nic, source, event));
     }
+}
 
+impl Host for Slot<'_> {
     fn strikes(&mut self, fault: Fault) -> bool {
         self.bus.faults.strikes(fault)
     }

@@ -1,7 +1,7 @@
 //! What a NIC needs from the machine that it is plugged into.
 
 use std::fmt;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use qedr_emu_api::{Count, Fault, RecordKind, Violation};
@@ -34,7 +34,8 @@ pub enum Event {
     SrqEmpty,
 }
 
-pub trait Host {
+/// DMA. What an address means is up to the host, which gave it to the NIC.
+pub trait Memory {
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Unmapped>;
     /// The last byte becomes visible last.
     fn write(&mut self, address: u64, from: &[u8]) -> Result<(), Unmapped>;
@@ -44,12 +45,24 @@ pub trait Host {
     fn store(&mut self, address: u64, word: [u8; 8]) -> Result<(), Unmapped>;
     /// Returns what was there.
     fn compare_exchange(&mut self, address: u64, old: u64, new: u64) -> Result<u64, Unmapped>;
+}
 
-    fn now(&self) -> Instant;
-    fn transmit(&mut self, to: Ipv4Addr, packet: &Packet);
+/// Carries transport packets, in whatever headers the host has for the QP with `icid`.
+pub trait Wire {
+    fn transmit(&mut self, icid: u16, to: IpAddr, packet: &Packet);
     /// How long a healthy QP at the other end may take to answer.
-    fn answer_time(&self, to: Ipv4Addr, qp_number: u32) -> Duration;
+    fn answer_time(&self, icid: u16, to: IpAddr, qp_number: u32) -> Duration;
+}
+
+pub trait Interrupts {
     fn raise(&mut self, source: Source, event: Event);
+}
+
+/// Those three, a clock, and whoever watches the NIC and injects its faults.
+pub trait Host: Memory + Wire + Interrupts {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
 
     /// Decides whether `fault` strikes at this opportunity.
     fn strikes(&mut self, fault: Fault) -> bool;

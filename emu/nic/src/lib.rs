@@ -1,14 +1,18 @@
 //! A model of a FastLinQ NIC and its firmware.
 //!
-//! It does no I/O of its own: memory, the wire and the clock come from a [`Host`]. Doorbell stores
+//! It does no I/O of its own: memory, interrupts, the wire and the clock come from a [`Host`]. Doorbell stores
 //! go in through [`Nic::store`], packets through [`Nic::receive`], and time through [`Nic::tick`].
 #![forbid(unsafe_code)]
 
 mod cq;
 pub mod doorbell;
 mod dpm;
+mod faults;
 pub mod frame;
 mod host;
+mod icids;
+pub mod iwarp;
+pub mod log;
 mod nic;
 pub mod packet;
 mod qp;
@@ -23,8 +27,10 @@ pub mod trace;
 mod wqe;
 
 pub use dpm::LDPM_LIMIT;
-pub use host::{Event, Host, Source, Unmapped};
+pub use faults::Injector;
+pub use host::{Event, Host, Interrupts, Memory, Source, Unmapped, Wire};
+pub use icids::{QpId, QpTable};
 pub use nic::{Nic, Recorded};
 pub use qp::{Attributes, QpSpec, Receives, Sends, State};
-pub use region::{Access, MAX_REGIONS, Region};
+pub use region::{Access, KEY_INDEX_SHIFT, MAX_REGIONS, Region};
 pub use srq::{SrqSpec, Xrc};

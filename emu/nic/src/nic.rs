@@ -1,7 +1,7 @@
 //! The NIC's tables, and what its driver does to them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Range;
 use std::time::Instant;
 
@@ -100,6 +100,10 @@ impl Nic {
         self.pages.insert(Doorbells { page, edpm_mode })
     }
 
+    pub fn set_edpm_mode(&mut self, page: usize, edpm_mode: bool) {
+        self.pages.get_mut(page).into_iter().for_each(|page| page.edpm_mode = edpm_mode);
+    }
+
     pub fn remove_page(&mut self, page: usize) {
         self.pages.try_remove(page);
     }
@@ -107,6 +111,11 @@ impl Nic {
     /// Returns its key, unless the table is full.
     pub fn add_region(&mut self, region: Region) -> Option<u32> {
         self.shared.regions.add(region)
+    }
+
+    /// Changes what a key stands for.
+    pub fn set_region(&mut self, key: u32, region: Region) {
+        self.shared.regions.set(key, region);
     }
 
     pub fn remove_region(&mut self, key: u32) {
@@ -161,9 +170,19 @@ impl Nic {
 
     /// Writes no CQE.
     pub fn remove_qp(&mut self, icid: u16) {
-        if let Some(deadline) = self.qps.remove(&icid).and_then(|qp| qp.deadline()) {
+        self.replace_qp(icid, None);
+    }
+
+    pub(crate) fn replace_qp(&mut self, icid: u16, new: Option<Qp>) -> Option<Qp> {
+        let old = self.qps.remove(&icid);
+        if let Some(deadline) = old.as_ref().and_then(Qp::deadline) {
             self.shared.deadlines.remove(&(deadline, icid));
         }
+        if let Some(qp) = new {
+            self.shared.deadlines.extend(qp.deadline().map(|deadline| (deadline, icid)));
+            self.qps.insert(icid, qp);
+        }
+        old
     }
 
     pub fn qp_state(&self, icid: u16) -> Option<State> {
@@ -223,11 +242,11 @@ impl Nic {
     }
 
     /// Takes a packet from the wire.
-    pub fn receive(&mut self, host: &mut dyn Host, from: Ipv4Addr, packet: &Packet) {
+    pub fn receive(&mut self, host: &mut dyn Host, from: impl Into<IpAddr>, packet: &Packet) {
         host.count(Count::PacketsReceived);
         let icid = packet.qp_number as u16;
         if packet.qp_number == self.qp_number(icid) {
-            self.with_qp(host, icid, |qp, env| qp.receive(env, from, packet));
+            self.with_qp(host, icid, |qp, env| qp.receive(env, from.into(), packet));
         }
     }
 

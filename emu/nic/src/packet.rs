@@ -5,6 +5,8 @@ pub const MASK_24: u32 = 0xff_ffff;
 pub const MAX_PAYLOAD: usize = 4096;
 const XRC_SERVICE: u8 = 0xa0;
 const DEFAULT_PKEY: [u8; 2] = [0xff; 2];
+/// A full member of a partition also hears its limited members.
+const LIMITED_PKEY: [u8; 2] = [0x7f, 0xff];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Kind {
@@ -187,7 +189,8 @@ impl<'a> Packet<'a> {
     pub fn parse(mut bytes: &'a [u8]) -> Option<Self> {
         let [code, flags, pkey @ ..] = take::<4>(&mut bytes)?;
         let (qp_word, psn_word) = (take_u32(&mut bytes)?, take_u32(&mut bytes)?);
-        if flags & 0x0f != 0 || pkey != DEFAULT_PKEY || !bytes.len().is_multiple_of(4) {
+        let is_member = [DEFAULT_PKEY, LIMITED_PKEY].contains(&pkey);
+        if flags & 0x0f != 0 || !is_member || !bytes.len().is_multiple_of(4) {
             return None;
         }
         let xrc = code & 0xe0 == XRC_SERVICE;

@@ -1,6 +1,6 @@
 //! A queue pair as the firmware holds it: its state, and what its two halves share.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Instant;
 
 use qedr_emu_api::{Count, RingInfo};
@@ -69,7 +69,8 @@ pub struct QpSpec {
 /// What modifying a QP sets, with the codes of the verbs API.
 #[derive(Clone, Copy, Debug)]
 pub struct Attributes {
-    pub peer: Ipv4Addr,
+    /// Its GID, as IPv4 if that is what the GID holds.
+    pub peer: IpAddr,
     pub peer_qp_number: u32,
     /// In bytes.
     pub mtu: u32,
@@ -86,7 +87,7 @@ pub struct Attributes {
 impl Default for Attributes {
     fn default() -> Self {
         Self {
-            peer: Ipv4Addr::UNSPECIFIED,
+            peer: Ipv4Addr::UNSPECIFIED.into(),
             peer_qp_number: 0,
             mtu: 1024,
             access: Access::default(),
@@ -137,7 +138,7 @@ impl Connection {
         let packet =
             Packet { qp_number: self.attributes.peer_qp_number, xrc: self.is_xrc(), ..packet };
         env.host.count(Count::PacketsSent);
-        env.host.transmit(self.attributes.peer, &packet);
+        env.host.transmit(self.icid, self.attributes.peer, &packet);
     }
 
     /// Reports every send up to `sq_cons`.
@@ -204,7 +205,7 @@ impl Qp {
         self.requester.as_ref()?.deadline().filter(|_| self.connection.state != State::Error)
     }
 
-    pub fn receive(&mut self, env: &mut Env, from: Ipv4Addr, packet: &Packet) {
+    pub fn receive(&mut self, env: &mut Env, from: IpAddr, packet: &Packet) {
         let connection = &self.connection;
         let is_ours = from == connection.attributes.peer && packet.xrc == connection.is_xrc();
         if !is_ours || connection.state == State::Error {

@@ -8,7 +8,7 @@ use crate::host::Host;
 use crate::packet::Target;
 
 pub const MAX_REGIONS: usize = 131_070;
-const KEY_INDEX_SHIFT: u32 = 8;
+pub const KEY_INDEX_SHIFT: u32 = 8;
 
 /// Rights, with the bits of the verbs API.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,10 +26,10 @@ impl Access {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Region {
     pub pd: u32,
-    /// Where it is in the process.
+    /// Where it is in the host's memory.
     pub address: u64,
     /// What requests call its first byte.
     pub iova: u64,
@@ -50,11 +50,17 @@ impl Regions {
         (self.0.len() < MAX_REGIONS).then(|| (self.0.insert(region) as u32 + 1) << KEY_INDEX_SHIFT)
     }
 
+    pub fn set(&mut self, key: u32, region: Region) {
+        if let Some(old) = index(key).and_then(|index| self.0.get_mut(index)) {
+            *old = region;
+        }
+    }
+
     pub fn remove(&mut self, key: u32) {
         index(key).and_then(|index| self.0.try_remove(index));
     }
 
-    /// The buffer's address in the process. An empty buffer needs no key.
+    /// The buffer's address in the host's memory. An empty buffer needs no key.
     pub fn translate(&self, pd: u32, buffer: Target, wanted: Access) -> Result<u64, Denied> {
         if buffer.length == 0 {
             return Ok(0);

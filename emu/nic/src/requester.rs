@@ -233,7 +233,8 @@ impl Requester {
         if matches!(self.timer, Timer::Idle) && attributes.timeout != 0 {
             // The driver rounds 4.096 µs × 2^timeout to a power of two of milliseconds.
             let asked = Duration::from_millis(1 << attributes.timeout.saturating_sub(8).min(23));
-            let least = env.host.answer_time(attributes.peer, attributes.peer_qp_number);
+            let least =
+                env.host.answer_time(connection.icid, attributes.peer, attributes.peer_qp_number);
             self.timer = Timer::Acknowledgement(env.host.now() + asked.max(least));
         }
     }

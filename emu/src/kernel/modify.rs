@@ -100,7 +100,7 @@ fn apply(settings: &mut Settings, request: &ib_uverbs_modify_qp, mask: u32) {
 
 fn attributes(settings: &Settings, gids: &[GidEntry]) -> Attributes {
     Attributes {
-        peer: peer(&settings.dest, gids).unwrap_or(Ipv4Addr::UNSPECIFIED),
+        peer: peer(&settings.dest, gids).unwrap_or(Ipv4Addr::UNSPECIFIED).into(),
         peer_qp_number: settings.dest_qp_num & MASK_24,
         mtu: 128 << settings.path_mtu,
         access: Access(settings.qp_access_flags),

@@ -4,7 +4,7 @@
 //! the writable region, and sends only well-formed packets, to its peer.
 
 use std::fmt;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -81,7 +81,7 @@ impl Testbed {
         nic.add_qp(RQ_ICID, QpSpec { page, pd: 0, cqe_handle: 7, sends, receives });
         nic.set_record(Recorded::Sq(RQ_ICID), SQ_RECORD);
         let attributes = Attributes {
-            peer,
+            peer: peer.into(),
             access: all,
             max_fetches: 2,
             timeout: 14,
@@ -119,7 +119,7 @@ impl Testbed {
     }
 }
 
-impl Host for Machine {
+impl Memory for Machine {
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Unmapped> {
         into.copy_from_slice(&self.memory[address as usize..][..into.len()]);
         Ok(())
@@ -149,12 +149,10 @@ impl Host for Machine {
         let found = u64::from_ne_bytes(self.load(address)?);
         self.store(address, if found == old { new } else { found }.to_ne_bytes()).map(|()| found)
     }
+}
 
-    fn now(&self) -> Instant {
-        self.now
-    }
-
-    fn transmit(&mut self, to: Ipv4Addr, packet: &Packet) {
+impl Wire for Machine {
+    fn transmit(&mut self, _: u16, to: IpAddr, packet: &Packet) {
         assert_eq!(to, self.peer);
         let mut bytes = Vec::new();
         packet.emit(&mut bytes);
@@ -162,8 +160,18 @@ impl Host for Machine {
         self.sent.push(bytes);
     }
 
-    fn answer_time(&self, _: Ipv4Addr, _: u32) -> Duration {
+    fn answer_time(&self, _: u16, _: IpAddr, _: u32) -> Duration {
         Duration::ZERO
+    }
+}
+
+impl Interrupts for Machine {
+    fn raise(&mut self, _: Source, _: Event) {}
+}
+
+impl Host for Machine {
+    fn now(&self) -> Instant {
+        self.now
     }
 
     fn strikes(&mut self, fault: Fault) -> bool {
@@ -174,7 +182,6 @@ impl Host for Machine {
         self.violations.push(violation);
     }
 
-    fn raise(&mut self, _: Source, _: Event) {}
     fn count(&mut self, _: Count) {}
     fn count_fault(&mut self, _: Fault) {}
     fn observe(&mut self, _: RecordKind, _: u16, _: u32, _: &[u8]) {}

@@ -1,0 +1,153 @@
+//! How `qed` gives icids to QPs.
+//!
+//! On RoCE it frees a QP's icids when the QP goes to RESET, though the QP keeps using them. The
+//! next QP to be created then has the same number, and the NIC has one context for the two.
+
+use std::collections::BTreeSet;
+use std::ops::{Index, IndexMut};
+
+use slab::Slab;
+
+use crate::host::Host;
+use crate::nic::Nic;
+use crate::qp::{Attributes, Qp, QpSpec, State};
+
+pub type QpId = usize;
+
+/// The QPs that a driver has made on one NIC, each with a `T` of the driver's.
+pub struct QpTable<T> {
+    entries: Slab<Entry<T>>,
+    by_icid: BTreeSet<(u16, QpId)>,
+    free: BTreeSet<u16>,
+}
+
+struct Entry<T> {
+    icid: u16,
+    is_reset: bool,
+    /// Its context, while the NIC does not hold that.
+    displaced: Option<Qp>,
+    data: T,
+}
+
+impl<T> Default for QpTable<T> {
+    fn default() -> Self {
+        Self { entries: Slab::new(), by_icid: BTreeSet::new(), free: BTreeSet::new() }
+    }
+}
+
+impl<T> QpTable<T> {
+    /// Adds even icids to those that may be given out.
+    pub fn supply(&mut self, icids: impl IntoIterator<Item = u16>) {
+        self.free.extend(icids);
+    }
+
+    pub fn has_free_icid(&self) -> bool {
+        !self.free.is_empty()
+    }
+
+    pub fn count(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn icid(&self, id: QpId) -> Option<u16> {
+        self.entries.get(id).map(|entry| entry.icid)
+    }
+
+    /// The QP whose context the NIC holds at `icid`.
+    pub fn holder(&self, icid: u16) -> Option<QpId> {
+        self.sharing(icid).find(|id| self.entries[*id].displaced.is_none())
+    }
+
+    /// Takes the lowest free icid, if there is one.
+    pub fn create(&mut self, nic: &mut Nic, spec: QpSpec, data: T) -> Option<QpId> {
+        let icid = self.free.pop_first()?;
+        let displaced = Some(Qp::new(icid, nic.sq_icid(icid), spec));
+        let id = self.entries.insert(Entry { icid, is_reset: true, displaced, data });
+        self.by_icid.insert((icid, id));
+        if self.holder(icid).is_none() {
+            self.install(nic, id);
+        }
+        Some(id)
+    }
+
+    /// Runs `work` with the QP's own context at its icid.
+    pub fn visit<R>(
+        &mut self,
+        nic: &mut Nic,
+        id: QpId,
+        work: impl FnOnce(&mut Nic, u16) -> R,
+    ) -> R {
+        let Entry { icid, displaced, .. } = &mut self.entries[id];
+        if displaced.is_none() {
+            return work(nic, *icid);
+        }
+        let other = nic.replace_qp(*icid, displaced.take());
+        let result = work(nic, *icid);
+        *displaced = nic.replace_qp(*icid, other);
+        result
+    }
+
+    pub fn modify(
+        &mut self,
+        nic: &mut Nic,
+        host: &mut dyn Host,
+        id: QpId,
+        state: State,
+        attributes: Attributes,
+    ) {
+        let icid = self.entries[id].icid;
+        // The firmware makes a context at RTR, over whatever is there.
+        let is_unused = nic.qp_state(icid).is_none_or(|held| held == State::Reset);
+        if state == State::ReadyToReceive || is_unused {
+            self.install(nic, id);
+        }
+        self.visit(nic, id, |nic, icid| nic.modify_qp(host, icid, state, attributes));
+        self.entries[id].is_reset = state == State::Reset;
+        if state == State::Reset && !nic.shared.iwarp {
+            self.free.insert(icid);
+        }
+    }
+
+    /// Writes no CQE.
+    pub fn destroy(&mut self, nic: &mut Nic, id: QpId) -> T {
+        let Entry { icid, is_reset, displaced, data } = self.entries.remove(id);
+        self.by_icid.remove(&(icid, id));
+        if displaced.is_none() {
+            nic.remove_qp(icid);
+        }
+        // `qed` frees nothing for a QP in RESET. Where that is merely a leak, it is left out.
+        if !is_reset || self.sharing(icid).next().is_none() {
+            self.free.insert(icid);
+        }
+        data
+    }
+
+    fn sharing(&self, icid: u16) -> impl Iterator<Item = QpId> {
+        self.by_icid.range((icid, 0)..=(icid, QpId::MAX)).map(|(_, id)| *id)
+    }
+
+    fn install(&mut self, nic: &mut Nic, id: QpId) {
+        let icid = self.entries[id].icid;
+        let holder = self.holder(icid);
+        if let Some(context) = self.entries[id].displaced.take() {
+            let old = nic.replace_qp(icid, Some(context));
+            if let Some(holder) = holder {
+                self.entries[holder].displaced = old;
+            }
+        }
+    }
+}
+
+impl<T> Index<QpId> for QpTable<T> {
+    type Output = T;
+
+    fn index(&self, id: QpId) -> &T {
+        &self.entries[id].data
+    }
+}
+
+impl<T> IndexMut<QpId> for QpTable<T> {
+    fn index_mut(&mut self, id: QpId) -> &mut T {
+        &mut self.entries[id].data
+    }
+}
