@@ -7,6 +7,7 @@ mod demo;
 mod dist;
 mod fuzz;
 mod hsi;
+mod kernel;
 mod mutants;
 mod packages;
 
@@ -22,6 +23,8 @@ enum Chore {
     Demo,
     /// Run the tests, installing what is missing
     Test(check::TestOptions),
+    /// Get what `qedr-rs run --vm` needs. A kernel is unpacked into a cache, never installed
+    Kernel,
     /// Run rustfmt, clippy and shellcheck on all the code
     Lint,
     /// Measure both providers' CPU time, doorbell stores and memory
@@ -77,6 +80,7 @@ fn main() -> anyhow::Result<()> {
     match Chore::parse() {
         Chore::Demo => demo::run(&sh),
         Chore::Test(options) => check::test(&sh, &options),
+        Chore::Kernel => kernel::provide(&sh),
         Chore::Lint => check::lint(&sh),
         Chore::Bench { arguments } => bench(&sh, &arguments),
         Chore::Fuzz(options) => fuzz::run(&sh, &options),

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 /// libibverbs, the stock provider and `ibv_rc_pingpong`.
 pub const VERBS: &[&str] = &["libibverbs1", "ibverbs-providers", "ibverbs-utils"];
@@ -24,17 +24,23 @@ pub fn install(sh: &Shell, packages: &[&str]) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
-    let apt_get = || -> Result<_> {
-        let is_root = cmd!(sh, "id -u").read()? == "0";
-        let env = if is_root { cmd!(sh, "env") } else { cmd!(sh, "sudo env") };
-        Ok(env.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]))
-    };
     // pyverbs' test suite is filed as documentation, which container images leave out.
     let with_suite = "Dpkg::Options::=--path-include=/usr/share/doc/rdma-core/*";
     let advice = || format!("cannot install {missing:?}; install them as root, then try again");
-    apt_get()?.arg("update").run().with_context(advice)?;
-    let install = apt_get()?.args(["install", "--no-install-recommends", "-o", with_suite]);
+    update(sh).with_context(advice)?;
+    let install = apt_get(sh)?.args(["install", "--no-install-recommends", "-o", with_suite]);
     install.args(&missing).run().with_context(advice)
+}
+
+/// Fetches the lists of packages.
+pub fn update(sh: &Shell) -> Result<()> {
+    Ok(apt_get(sh)?.arg("update").run()?)
+}
+
+fn apt_get(sh: &Shell) -> Result<Cmd<'_>> {
+    let is_root = cmd!(sh, "id -u").read()? == "0";
+    let env = if is_root { cmd!(sh, "env") } else { cmd!(sh, "sudo env") };
+    Ok(env.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]))
 }
 
 /// Puts conda-forge's build of an rdma-core release in `target/rdma-core/RELEASE`.
