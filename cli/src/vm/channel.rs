@@ -24,6 +24,8 @@ pub enum ToHost {
     Written(Stream),
     /// Input comes only when asked for, so that a signal never waits behind it.
     WantInput,
+    /// The data is the provider's lines of counts.
+    Counted,
     Exited(u8),
     Killed(i32),
     /// The command could not be run, for a reason other than itself.

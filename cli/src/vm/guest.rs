@@ -20,6 +20,7 @@ use super::job::Job;
 use super::{boot, network};
 use crate::process::{Ending, StartError, Supervisor};
 use crate::session::Session;
+use crate::stats::ProviderLog;
 use crate::{helper, settings};
 
 const EVERY_PROCESS: Pid = Pid::from_raw(-1);
@@ -103,6 +104,7 @@ fn run(
     let (error, error_relay) = relay(Stream::Error, job, sender)?;
     command.args(&job.command[1..]).env(settings::IN_GUEST, "1");
     command.stdin(feed(input, sender.clone())?).stdout(output).stderr(error);
+    let log = ProviderLog::attach(&mut command, session.directory());
     let ending = supervisor.run(&mut command);
     // Whatever is left would keep the streams open.
     drop(command);
@@ -110,6 +112,7 @@ fn run(
     for relay in [output_relay, error_relay] {
         relay.join().ok().context("a relay failed")??;
     }
+    sender.send(ToHost::Counted, &log.finish()?)?;
     ending.or_else(|error| {
         let error = error.downcast::<StartError>()?;
         sender.send(ToHost::Written(Stream::Error), format!("qedr-rs: {error}\n").as_bytes())?;

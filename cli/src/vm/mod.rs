@@ -37,6 +37,8 @@ use crate::provider::Provider;
 pub struct Outcome {
     pub ending: Ending,
     pub stats: Stats,
+    /// What our provider counted in each process. The stock one counts nothing.
+    pub provider_lines: Option<Vec<u8>>,
 }
 
 /// Runs `command` in a new guest. A kernel oops or warning is an error.
@@ -75,8 +77,10 @@ pub fn run(
     let Some(ending) = relayed.ending else {
         bail!("the guest stopped before the command had ended\n{}", remains.last_words());
     };
-    let provider = relayed.provider.filter(|_| report.has_served);
-    Ok(Outcome { ending, stats: Stats { provider, counters: report.counters } })
+    let library = relayed.provider.filter(|_| report.has_served);
+    let stats = Stats { provider: library, counters: report.counters };
+    let provider_lines = (provider == Provider::Ours).then_some(relayed.provider_lines);
+    Ok(Outcome { ending, stats, provider_lines })
 }
 
 fn settings(options: &Options) -> Result<Settings> {

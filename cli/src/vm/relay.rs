@@ -26,6 +26,7 @@ const LONGEST_BOOT: Duration = Duration::from_secs(600);
 #[derive(Default)]
 pub struct Relayed {
     pub provider: Option<String>,
+    pub provider_lines: Vec<u8>,
     /// `None` if the guest stopped first.
     pub ending: Option<Ending>,
 }
@@ -96,6 +97,7 @@ fn listen(socket: UnixStream, sender: &Sender, has_started: &AtomicBool) -> Resu
                         .map_err(|error| anyhow!("cannot write the command's output: {error}"))?,
                 }
             }
+            ToHost::Counted => relayed.provider_lines = data,
             ToHost::WantInput => drop(want_input.send(())),
             ToHost::Exited(code) => relayed.ending = Some(Ending::Code(code)),
             ToHost::Killed(signal) => relayed.ending = Some(Ending::Signal(signal)),
