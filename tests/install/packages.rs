@@ -101,9 +101,9 @@ fn the_rpm_enables_nothing_and_its_removal_disables() {
     assert_works(&user, &user.path("my usr/lib64/qedr-rs"));
 
     user.qedr_rs("enable").succeeded();
-    user.shell(run_from_home).succeeded();
-    // This runs the old package's script, as an upgrade does.
-    rpm("--reinstall --nodeps --prefix \"$HOME/my usr\" *.rpm");
+    // An upgrade runs the old package's script with the number of copies that remain.
+    rpm("--query --queryformat '%{PREUN}' qedr-rs > preun");
+    user.shell("RPM_INSTALL_PREFIX=\"$HOME/my usr\" sh preun 1").succeeded();
     assert!(default_provider(&user).ends_with("libqedr_rs.so"), "an upgrade disabled it");
     user.shell(run_from_home).succeeded();
     rpm("--erase qedr-rs").printed("Removed qedr-rs from");
@@ -114,7 +114,7 @@ fn the_rpm_enables_nothing_and_its_removal_disables() {
 fn unpacked() -> impl Iterator<Item = (User, &'static str)> {
     let ways = [
         (".tar.gz", "mkdir usr; tar -xzf *.tar.gz -C usr --strip-components=1", "usr/lib/qedr-rs"),
-        (".deb", "dpkg-deb --extract *.deb .", "usr/lib/qedr-rs"),
+        (".deb", "dpkg-deb --fsys-tarfile *.deb | tar -x ./usr", "usr/lib/qedr-rs"),
         (".rpm", "cat *.rpm | rpm2archive - | tar -xz", "usr/lib64/qedr-rs"),
     ];
     ways.into_iter().map(|(ending, unpack, libraries)| {
