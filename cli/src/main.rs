@@ -18,6 +18,7 @@ mod session;
 mod settings;
 mod stats;
 mod tasks;
+mod vm;
 mod witness;
 
 use std::path::PathBuf;
@@ -54,6 +55,8 @@ enum Action {
     PackageFiles { prefix: PathBuf },
     #[command(hide = true, subcommand)]
     Helper(tasks::Task),
+    #[command(hide = true, subcommand)]
+    Guest(vm::guest::Stage),
     #[command(hide = true, name = witness::SUBCOMMAND)]
     Witness,
 }
@@ -77,6 +80,7 @@ fn main() -> ExitCode {
         Action::Completions { shell } => packaging::print_completions(&Arguments::command(), shell),
         Action::PackageFiles { prefix } => packaging::write_files(Arguments::command(), &prefix),
         Action::Helper(task) => tasks::perform(task),
+        Action::Guest(stage) => vm::guest::perform(stage),
         Action::Witness => witness::serve().map(|()| Ending::SUCCESS).map_err(Into::into),
     };
     outcome.map(Ending::finish).unwrap_or_else(|error| {

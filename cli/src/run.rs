@@ -12,13 +12,18 @@ use crate::process::{Ending, Supervisor};
 use crate::provider::Provider;
 use crate::session::Session;
 use crate::stats::{ProviderLog, StatsFile};
-use crate::{emulation, helper, settings};
+use crate::{emulation, helper, settings, vm};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Use an emulated NIC, which needs neither hardware nor root
-    #[arg(long)]
+    // The NIC model's options require the group, which allows one of its two hosts.
+    #[arg(id = "emulator", long = "emulate", group = "emulate")]
     emulate: bool,
+
+    /// Use a QEMU guest with the real qedr.ko, two emulated NICs and Soft-RoCE
+    #[arg(long, group = "emulate", conflicts_with_all = ["addr", "nics"])]
+    vm: bool,
 
     /// Use the system's C provider instead of this one
     #[arg(long)]
@@ -45,13 +50,16 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
     settings::warn_of_mistyped();
     let provider = if arguments.stock { Provider::Stock } else { Provider::Ours };
     ensure!(
-        arguments.emulate || !arguments.stock || arguments.stats.is_none(),
-        "the stock provider keeps no counts, so --stock --stats needs --emulate"
+        arguments.emulate || arguments.vm || !arguments.stock || arguments.stats.is_none(),
+        "the stock provider keeps no counts, so --stock --stats needs --emulate or --vm"
     );
     let supervisor = Supervisor::new()?;
     let libibverbs = Libibverbs::find()?;
     if provider == Provider::Ours {
         libibverbs.ensure_supported()?;
+    }
+    if arguments.vm {
+        return run_in_guest(&arguments, &supervisor, provider);
     }
     let session = Session::new(provider, arguments.emulate.then_some(&arguments.emulator))?;
     let cards = match arguments.emulate {
@@ -78,6 +86,19 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
         file.write_for_model(&stats, lines.as_deref())?;
     }
     judge(&stats, provider, arguments.strict, ending)
+}
+
+fn run_in_guest(
+    arguments: &Arguments,
+    supervisor: &Supervisor,
+    provider: Provider,
+) -> Result<Ending> {
+    let stats_file = arguments.stats.as_deref().map(StatsFile::create).transpose()?;
+    let guest = vm::run(supervisor, provider, &arguments.emulator, &arguments.command)?;
+    if let Some(file) = stats_file {
+        file.write_for_model(&guest.stats, guest.provider_lines.as_deref())?;
+    }
+    judge(&guest.stats, provider, arguments.strict, guest.ending)
 }
 
 /// How a run on the NIC model ends, given what the model saw and how the command ended.

@@ -7,11 +7,13 @@ use strsim::damerau_levenshtein;
 pub const DOORBELLS: &str = "QEDR_RS_DOORBELLS";
 pub const DPM: &str = "QEDR_RS_DPM";
 pub const STATS: &str = "QEDR_RS_STATS";
+/// Set in the guest of `--vm`, so that its NICs are not taken for a card.
+pub const IN_GUEST: &str = "QEDR_RS_VM";
 
 /// What the provider reads.
 const SETTINGS: [&str; 3] = [DOORBELLS, DPM, STATS];
 /// Ours too, but nothing that a user would mean to set.
-const INTERNAL: [&str; 2] = ["QEDR_RS_EMBED", "QEDR_RS_LIBRARIES"];
+const INTERNAL: [&str; 3] = ["QEDR_RS_EMBED", "QEDR_RS_LIBRARIES", IN_GUEST];
 
 const PREFIX: &str = "QEDR_RS_";
 /// Enough for a name that lacks the `RS_`.
