@@ -10,7 +10,8 @@ use slab::Slab;
 
 use crate::host::Host;
 use crate::nic::Nic;
-use crate::qp::{Attributes, Qp, QpSpec, State};
+use crate::pair::Qp;
+use crate::qp::{Attributes, QpSpec, State};
 
 pub type QpId = usize;
 

@@ -1,6 +1,6 @@
 //! The NIC's tables, and what its driver does to them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Range;
 use std::time::Instant;
@@ -13,10 +13,12 @@ use crate::cq::Cq;
 use crate::doorbell::Page;
 use crate::host::Host;
 use crate::packet::Packet;
-use crate::qp::{Attributes, Env, Qp, QpSpec, State};
+use crate::pair::Qp;
+use crate::qp::{Attributes, Env, QpSpec, State};
 use crate::queue::Queue;
 use crate::recovery::Recovery;
-use crate::region::{Region, Regions};
+use crate::region::Region;
+use crate::shared::Shared;
 use crate::srq::{Srq, SrqSpec};
 
 const ROCE_QP_NUMBER_PREFIX: u32 = 0xff_0000;
@@ -29,19 +31,6 @@ pub enum Recorded {
     Cq(u16),
     Sq(u16),
     Rq(u16),
-}
-
-/// What all QPs use.
-#[derive(Default)]
-pub struct Shared {
-    pub iwarp: bool,
-    pub coalesces: bool,
-    pub regions: Regions,
-    /// By icid less one: icid 0 is the kernel's own.
-    pub cqs: Slab<Cq>,
-    pub srqs: BTreeMap<u16, Srq>,
-    /// The QPs that wait for something, by icid.
-    deadlines: BTreeSet<(Instant, u16)>,
 }
 
 /// A context's doorbell page.
@@ -60,17 +49,6 @@ pub struct Nic {
     pub(crate) qps: BTreeMap<u16, Qp>,
     pub(crate) pages: Slab<Doorbells>,
     pub(crate) recovery: Recovery,
-}
-
-impl Shared {
-    pub fn cq(&mut self, icid: u16) -> Option<&mut Cq> {
-        self.cqs.get_mut(usize::from(icid).checked_sub(1)?)
-    }
-
-    /// How many packets a QP may have unacknowledged. Busy QPs share what a socket buffer holds.
-    pub fn window(&self) -> u64 {
-        (64 / self.deadlines.len().max(1) as u64).clamp(2, 32)
-    }
 }
 
 impl Nic {

@@ -10,28 +10,28 @@ use nix::errno::Errno;
 use rdma_core_sys::kernel::*;
 use rdma_core_sys::verbs::{IBV_EVENT_COMM_EST, IBV_QPT_RC, IBV_QPT_UD};
 
-use super::Channel;
 use super::address::parse_address;
-use super::event::Event;
-use super::id::{Handle, Id, State};
+use super::event::{ChannelKey, Event, Handle};
+use super::id::{Host, Id, State};
 use super::manager::Manager;
 use crate::memory;
 use crate::process::plain::parse;
 
 struct Command<'a> {
     manager: &'a mut Manager,
-    channel: &'a Channel,
+    channel: ChannelKey,
+    host: Host,
     /// The size of the program's buffer for the reply.
     room: usize,
 }
 
 /// `EAGAIN` means that there is no event yet.
-pub fn run(manager: &mut Manager, channel: &Channel, bytes: &[u8]) -> Result<()> {
+pub fn run(manager: &mut Manager, channel: ChannelKey, host: Host, bytes: &[u8]) -> Result<()> {
     let (header, rest) =
         bytes.split_at_checked(size_of::<rdma_ucm_cmd_hdr>()).ok_or(Errno::EINVAL)?;
     let header: rdma_ucm_cmd_hdr = parse(header);
     let body = rest.get(..header.in_.into()).ok_or(Errno::EINVAL)?;
-    let mut command = Command { manager, channel, room: header.out.into() };
+    let mut command = Command { manager, channel, host, room: header.out.into() };
     match header.cmd {
         RDMA_USER_CM_CMD_CREATE_ID => command.create_id(parse(body)),
         RDMA_USER_CM_CMD_DESTROY_ID => command.destroy_id(parse(body)),
@@ -100,7 +100,7 @@ pub fn run(manager: &mut Manager, channel: &Channel, bytes: &[u8]) -> Result<()>
 
 impl Command<'_> {
     fn id(&mut self, handle: Handle) -> Result<&mut Id> {
-        self.manager.owned_id(self.channel.key, handle)
+        self.manager.owned_id(self.channel, handle)
     }
 
     fn update(
@@ -139,8 +139,8 @@ impl Command<'_> {
             RDMA_PS_IB => create.qp_type.into(),
             _ => return Err(Errno::EINVAL),
         };
-        let mut id = Id::new(self.channel.host, create.ps.into(), qp_type);
-        (id.uid, id.channel) = (create.uid, Some(self.channel.key));
+        let mut id = Id::new(self.host, create.ps.into(), qp_type);
+        (id.uid, id.channel) = (create.uid, Some(self.channel));
         let handle = self.manager.insert(id);
         self.reply_with_number(create.response, handle)
             .inspect_err(|_| self.manager.destroy(handle))
@@ -157,7 +157,7 @@ impl Command<'_> {
         let id = self.manager.id(migrate.id)?;
         let reported = id.channel.map(|_| id.events_reported).ok_or(Errno::EINVAL)?;
         self.reply_with_number(migrate.response, reported)?;
-        self.manager.migrate(migrate.id, self.channel.key)
+        self.manager.migrate(migrate.id, self.channel)
     }
 
     fn accept(&mut self, accept: rdma_ucm_accept) -> Result<()> {
@@ -171,7 +171,7 @@ impl Command<'_> {
     }
 
     fn get_event(&mut self, get: rdma_ucm_get_event) -> Result<()> {
-        let key = self.channel.key;
+        let key = self.channel;
         let (handle, event) = self.manager.queue(key)?.first().ok_or(Errno::EAGAIN)?;
         let (handle, new_id, mut response) = (*handle, event.new_id, event.encode(*handle));
         response.uid = self.manager.id(handle)?.uid;

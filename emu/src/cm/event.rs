@@ -6,9 +6,11 @@ use std::sync::Arc;
 use nix::errno::Errno;
 use rdma_core_sys::kernel::*;
 
-use super::id::Handle;
 use super::link::Offer;
 use crate::ready::Ready;
+
+/// An id's number.
+pub type Handle = u32;
 
 pub type ChannelKey = usize;
 

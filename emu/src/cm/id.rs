@@ -8,11 +8,11 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::sys::timerfd::TimerFd;
 
-use super::Host;
-use super::event::{ChannelKey, Event, Kind};
+use super::event::{ChannelKey, Event, Handle, Kind};
 use super::link::{Claim, Link, Offer, Port, nic_exists};
 
-pub type Handle = u32;
+/// The addresses of this host's NICs. There is at least one.
+pub type Host = &'static [Ipv4Addr];
 
 /// Linux's default `ip_local_port_range`.
 const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;

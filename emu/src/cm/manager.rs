@@ -10,8 +10,8 @@ use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use slab::Slab;
 
-use super::event::{ChannelKey, Event, EventQueue};
-use super::id::{Handle, Id, State};
+use super::event::{ChannelKey, Event, EventQueue, Handle};
+use super::id::{Id, State};
 use super::link::{Claim, Link, Message, Received};
 
 pub struct Manager {

@@ -13,7 +13,6 @@ mod manager;
 mod qp_attr;
 pub mod service;
 
-use std::net::Ipv4Addr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
@@ -23,9 +22,7 @@ use nix::errno::Errno;
 use crate::node::{self, Node};
 use crate::ready::Ready;
 use event::{ChannelKey, EventQueue};
-
-/// The addresses of this host's NICs. There is at least one.
-type Host = &'static [Ipv4Addr];
+use id::Host;
 
 /// One open `/dev/infiniband/rdma_cm`. Closing it destroys its ids.
 struct Channel {
@@ -48,7 +45,8 @@ impl Node for Channel {
     /// Runs one command. Fetching an event blocks until there is one.
     fn write(&self, bytes: &[u8]) -> Result<usize> {
         loop {
-            match service::with_manager(|manager| command::run(manager, self, bytes)) {
+            match service::with_manager(|manager| command::run(manager, self.key, self.host, bytes))
+            {
                 Err(Errno::EAGAIN) => self.ready.wait()?,
                 outcome => return outcome.map(|()| bytes.len()),
             }
