@@ -8,7 +8,7 @@ use nix::Result;
 use nix::errno::Errno;
 use qedr_emu_api::config::{Device, KernelLimit};
 use qedr_hsi::{DPM_WINDOW_STRIDE, MAX_INLINE_ROCE, MAX_SGES, MAX_SQ_WQE_ELEMENTS};
-use qedr_nic::{LDPM_LIMIT, Recorded};
+use qedr_nic::{LDPM_LIMIT, QpId, Recorded};
 use rdma_core_sys::kernel::*;
 use slab::Slab;
 
@@ -31,11 +31,19 @@ pub struct Context {
     pub(super) async_events: Option<Arc<EventFile>>,
     /// By handle.
     pub(super) objects: Slab<Object>,
+    pub(super) pinned_pages: u64,
 }
 
 impl Context {
     pub(super) fn new(nic: usize) -> Self {
-        Self { nic, page: None, has_records: false, async_events: None, objects: Slab::new() }
+        Self {
+            nic,
+            page: None,
+            has_records: false,
+            async_events: None,
+            objects: Slab::new(),
+            pinned_pages: 0,
+        }
     }
 }
 
@@ -124,10 +132,13 @@ impl Caller<'_> {
             });
             return Ok(start);
         }
-        let queue =
+        let (queue, qp) =
             self.recorded_queue(key).filter(|_| bytes == PAGE_BYTES).ok_or(Errno::EINVAL)?;
         let address = memory::map_pages(length, true)?;
-        self.nic().set_record(queue, address);
+        match qp {
+            Some(id) => self.with_qp(id, |nic, _| nic.set_record(queue, address)),
+            None => self.nic().set_record(queue, address),
+        }
         Ok(address)
     }
 
@@ -135,13 +146,17 @@ impl Caller<'_> {
         trap::addresses(self.nic_index(), self.page()?).ok_or(Errno::ENOENT)
     }
 
-    fn recorded_queue(&mut self, key: u64) -> Option<Recorded> {
+    fn recorded_queue(&mut self, key: u64) -> Option<(Recorded, Option<QpId>)> {
         let index = key.checked_sub(doorbell_bytes(self.device()))? / PAGE_BYTES;
         let (handle, queue) = (u32::try_from(index / 2).ok()?, index % 2);
         match (self.kind(handle).ok().filter(|_| self.record_key(handle, queue) == key)?, queue) {
-            (Kind::Cq(icid), 0) => Some(Recorded::Cq(icid)),
-            (Kind::Qp(icid), 0) => self.nic().qp_info(icid)?.sq.and(Some(Recorded::Sq(icid))),
-            (Kind::Qp(icid), _) => self.nic().qp_info(icid)?.rq.and(Some(Recorded::Rq(icid))),
+            (Kind::Cq(icid), 0) => Some((Recorded::Cq(icid), None)),
+            (Kind::Qp(id), _) => self.with_qp(id, |nic, icid| {
+                let info = nic.qp_info(icid)?;
+                let queues =
+                    [info.sq.and(Some(Recorded::Sq(icid))), info.rq.and(Some(Recorded::Rq(icid)))];
+                Some((queues[queue as usize]?, Some(id)))
+            }),
             _ => None,
         }
     }

@@ -31,8 +31,10 @@ impl Caller<'_> {
 
         let slots = (request.cqe + 1).next_multiple_of(SLOTS_IN_PAGE).min(MAX_CQES);
         let qedr_create_cq_ureq { addr, len } = data.request();
-        let (page, ring) =
-            (self.page()?, self.pin_ring(addr, len, u64::from(slots) * CQE_BYTES as u64)?);
+        let (page, ring) = (
+            self.page()?,
+            self.pin_ring(addr, len, u64::from(slots) * CQE_BYTES as u64).or(Err(Errno::EINVAL))?,
+        );
         let icid = self.nic().add_cq(page, ring, slots);
         let cq_handle = self.add_with_events(Kind::Cq(icid), vec![], request.user_handle, channel);
         let db_rec_addr = self.record_key(cq_handle, 0);

@@ -82,6 +82,7 @@ impl Caller<'_> {
             max_qp_rd_atom: MAX_FETCHES.into(),
             max_qp_init_rd_atom: MAX_FETCHES.into(),
             atomic_cap: if self.has_atomics() { IBV_ATOMIC_GLOB } else { IBV_ATOMIC_NONE },
+            max_ah: self.max_qps() as u32,
             // Linux leaves max_srq_sge at 0.
             max_srq: MAX_SRQS,
             max_srq_wr: MAX_WRS,

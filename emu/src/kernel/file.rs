@@ -29,7 +29,7 @@ pub fn open(nic: usize) -> Result<RawFd> {
 
 impl<'a> Caller<'a> {
     pub fn of(machine: &'a mut Machine, descriptor: RawFd) -> Result<Self> {
-        Ok(Self { machine, context: node::get_as::<File>(descriptor).ok_or(Errno::EBADF)?.context })
+        Ok(Self::new(machine, node::get_as::<File>(descriptor).ok_or(Errno::EBADF)?.context))
     }
 }
 
@@ -39,7 +39,7 @@ impl File {
         self.first_command.call_once(|| crate::run().and_then(note_provider).unwrap_or(()));
         machine::with(|machine| {
             require(!machine.bus.inject(fault), Errno::ENOMEM)?;
-            work(&mut Caller { machine, context: self.context })
+            work(&mut Caller::new(machine, self.context))
         })
     }
 }
@@ -74,6 +74,6 @@ impl Node for File {
 
 impl Drop for File {
     fn drop(&mut self) {
-        machine::if_running(|machine| Caller { machine, context: self.context }.close());
+        machine::if_running(|machine| Caller::new(machine, self.context).close());
     }
 }

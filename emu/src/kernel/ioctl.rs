@@ -8,6 +8,7 @@ use qedr_emu_api::Violation;
 use rdma_core_sys::kernel::*;
 
 use super::device::PORT;
+use super::objects::NO_HANDLE;
 use super::write::{self, Arguments};
 use super::{Buffer, Caller, DriverData, require};
 use crate::memory::{self, PAGE_BYTES};
@@ -232,9 +233,6 @@ fn create_cq(caller: &mut Caller, given: &Attributes) -> Result<()> {
     given.buffer(UVERBS_ATTR_CREATE_CQ_RESP_CQE).put(&response.cqe)?;
     given.give(UVERBS_ATTR_CREATE_CQ_HANDLE, response.cq_handle)
 }
-
-/// Stands for a handle that is not given, and names no object.
-const NO_HANDLE: u32 = u32::MAX;
 
 fn create_qp(caller: &mut Caller, given: &Attributes) -> Result<()> {
     let cap: ib_uverbs_qp_cap = given.structure(UVERBS_ATTR_CREATE_QP_CAP)?;

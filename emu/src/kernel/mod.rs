@@ -10,6 +10,7 @@ mod events;
 mod file;
 mod ioctl;
 mod iwarp;
+mod memlock;
 mod modify;
 mod objects;
 mod qp;
@@ -18,14 +19,11 @@ mod srq;
 mod write;
 mod xrc;
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
-
 use nix::Result;
 use nix::errno::Errno;
+use qedr_emu_api::Violation;
 use qedr_emu_api::config::Device;
-use qedr_emu_api::{RingInfo, Violation};
-use qedr_nic::{Host, Nic};
+use qedr_nic::{Host, Nic, QpId, QpTable};
 use slab::Slab;
 
 pub use context::Context;
@@ -35,7 +33,7 @@ pub use iwarp::QpAddress;
 pub use objects::count_objects;
 
 use crate::machine::Machine;
-use crate::memory::{self, PAGE_BYTES};
+use crate::memory;
 use crate::process::plain::{self, Plain};
 
 /// What the kernel keeps for one NIC.
@@ -44,15 +42,15 @@ pub struct Driver {
     pub listeners: events::Listeners,
     pds: Slab<()>,
     xrcds: Slab<xrc::Domain>,
-    /// By icid.
-    qps: BTreeMap<u16, qp::Qp>,
-    free_icids: BinaryHeap<Reverse<u16>>,
+    qps: QpTable<qp::Qp>,
 }
 
 /// The machine, as seen through one open device file.
 pub struct Caller<'a> {
     machine: &'a mut Machine,
     context: usize,
+    /// Pages pinned for the object that this command is making.
+    pinning: u64,
 }
 
 /// A place in the program for a response.
@@ -87,7 +85,11 @@ fn require(condition: bool, otherwise: Errno) -> Result<()> {
     condition.then_some(()).ok_or(otherwise)
 }
 
-impl Caller<'_> {
+impl<'a> Caller<'a> {
+    fn new(machine: &'a mut Machine, context: usize) -> Self {
+        Self { machine, context, pinning: 0 }
+    }
+
     fn device(&self) -> &'static Device {
         &self.machine.config.device
     }
@@ -109,18 +111,13 @@ impl Caller<'_> {
         self.machine.nic(self.nic_index()).0
     }
 
-    fn violation(&mut self, violation: Violation, details: std::fmt::Arguments) {
-        self.machine.nic(self.nic_index()).1.violation(violation, details);
+    /// Runs `work` on the NIC, with the QP's own context at its icid.
+    fn with_qp<T>(&mut self, id: QpId, work: impl FnOnce(&mut Nic, u16) -> T) -> T {
+        let index = self.nic_index();
+        self.machine.drivers[index].qps.visit(&mut self.machine.nics[index], id, work)
     }
 
-    /// Linux would accept a ring that is not `least` bytes of whole pages, and the NIC would then
-    /// use memory around it.
-    fn pin_ring(&mut self, address: u64, bytes: u64, least: u64) -> Result<RingInfo> {
-        memory::pin(address, bytes, true).or(Err(Errno::EINVAL))?;
-        if !(address | bytes).is_multiple_of(PAGE_BYTES) || bytes < least {
-            self.violation(Violation::BadRing, format_args!("{bytes} bytes at {address:#x}"));
-            return Err(Errno::EINVAL);
-        }
-        Ok(RingInfo { address, bytes })
+    fn violation(&mut self, violation: Violation, details: std::fmt::Arguments) {
+        self.machine.nic(self.nic_index()).1.violation(violation, details);
     }
 }

@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use nix::Result;
 use nix::errno::Errno;
+use qedr_emu_api::config::Device;
 use qedr_emu_api::sysfs::{self, GidEntry};
 use qedr_nic::packet::MASK_24;
 use qedr_nic::{Access, Attributes, State};
@@ -17,18 +18,19 @@ use super::{Caller, require};
 type Settings = ib_uverbs_query_qp_resp;
 
 /// The attributes that a transition needs, and those that it may also have.
+///
+/// Only InfiniBand may have an alternate path.
 fn transition(from: ibv_qp_state, to: ibv_qp_state) -> Option<(u32, u32)> {
     const PLACE: u32 = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
     const PATH: u32 = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
-    const LIVE: u32 =
-        IBV_QP_ALT_PATH | IBV_QP_ACCESS_FLAGS | IBV_QP_MIN_RNR_TIMER | IBV_QP_PATH_MIG_STATE;
+    const LIVE: u32 = IBV_QP_ACCESS_FLAGS | IBV_QP_MIN_RNR_TIMER | IBV_QP_PATH_MIG_STATE;
     Some(match (from, to) {
         (_, IBV_QPS_RESET) => (0, 0),
         (IBV_QPS_RESET, IBV_QPS_INIT) => (PLACE, 0),
         (IBV_QPS_RESET, _) => return None,
         (_, IBV_QPS_ERR) => (0, 0),
         (IBV_QPS_INIT, IBV_QPS_INIT) => (0, PLACE),
-        (IBV_QPS_INIT, IBV_QPS_RTR) => (PATH | RESPONDING, IBV_QP_ALT_PATH | PLACE & !IBV_QP_PORT),
+        (IBV_QPS_INIT, IBV_QPS_RTR) => (PATH | RESPONDING, PLACE & !IBV_QP_PORT),
         (IBV_QPS_RTR, IBV_QPS_RTS) => {
             (REQUESTING | IBV_QP_TIMEOUT | IBV_QP_SQ_PSN, LIVE | IBV_QP_CUR_STATE)
         }
@@ -56,17 +58,17 @@ fn check_transition(qp_type: u32, from: ibv_qp_state, to: ibv_qp_state, mask: u3
     require((missing | extra) & !ignored == 0, Errno::EINVAL).map(|()| mask & !ignored)
 }
 
-/// The NIC that a path leads to. There is no route to anywhere but this host.
+/// The NIC that a path leads to. No address outside this host answers the kernel's ARP.
 fn peer(path: &ib_uverbs_qp_dest, gids: &[GidEntry]) -> Result<Ipv4Addr> {
-    require(path.is_global != 0 && path.port_num == PORT, Errno::EINVAL)?;
+    let is_in_table = u32::from(path.sgid_index) < Device::default().gid_table_length();
+    require(path.is_global != 0 && path.port_num == PORT && is_in_table, Errno::EINVAL)?;
     let from = gids.get(usize::from(path.sgid_index)).ok_or(Errno::ENODATA)?.gid;
     let to = Ipv6Addr::from(path.dgid);
     require(from.to_ipv4_mapped().is_some() == to.to_ipv4_mapped().is_some(), Errno::EINVAL)?;
-    sysfs::owner_of(to).filter(Ipv4Addr::is_loopback).ok_or(Errno::ENETUNREACH)
+    sysfs::owner_of(to).filter(Ipv4Addr::is_loopback).ok_or(Errno::ETIMEDOUT)
 }
 
 fn check_values(request: &ib_uverbs_modify_qp, mask: u32, iwarp: bool) -> Result<()> {
-    let (most_sent, most_taken) = if iwarp { (MAX_FETCHES, MAX_FETCHES) } else { (51, 64) };
     let checks = [
         (IBV_QP_PORT, request.port_num == PORT),
         (IBV_QP_PKEY_INDEX, request.pkey_index == 0),
@@ -75,10 +77,16 @@ fn check_values(request: &ib_uverbs_modify_qp, mask: u32, iwarp: bool) -> Result
             IBV_QP_PATH_MTU,
             !iwarp && (IBV_MTU_256..=IBV_MTU_4096).contains(&request.path_mtu.into()),
         ),
-        (IBV_QP_MAX_QP_RD_ATOMIC, request.max_rd_atomic <= most_sent),
-        (IBV_QP_MAX_DEST_RD_ATOMIC, request.max_dest_rd_atomic <= most_taken),
     ];
     require(checks.iter().all(|(bit, holds)| mask & bit == 0 || *holds), Errno::EINVAL)
+}
+
+fn check_fetches(request: &ib_uverbs_modify_qp, mask: u32, iwarp: bool) -> Result<()> {
+    let (most_sent, most_taken) = if iwarp { (MAX_FETCHES, MAX_FETCHES) } else { (51, 64) };
+    let sends_more = mask & IBV_QP_MAX_QP_RD_ATOMIC != 0 && request.max_rd_atomic > most_sent;
+    let takes_more =
+        mask & IBV_QP_MAX_DEST_RD_ATOMIC != 0 && request.max_dest_rd_atomic > most_taken;
+    require(!sends_more && !takes_more, Errno::EINVAL)
 }
 
 fn apply(settings: &mut Settings, request: &ib_uverbs_modify_qp, mask: u32) {
@@ -96,6 +104,8 @@ fn apply(settings: &mut Settings, request: &ib_uverbs_modify_qp, mask: u32) {
         IBV_QP_MAX_QP_RD_ATOMIC: max_rd_atomic, IBV_QP_MAX_DEST_RD_ATOMIC: max_dest_rd_atomic,
         IBV_QP_MIN_RNR_TIMER: min_rnr_timer, IBV_QP_DEST_QPN: dest_qp_num
     }
+    settings.rq_psn &= MASK_24;
+    settings.sq_psn &= MASK_24;
 }
 
 fn attributes(settings: &Settings, gids: &[GidEntry]) -> Attributes {
@@ -104,13 +114,38 @@ fn attributes(settings: &Settings, gids: &[GidEntry]) -> Attributes {
         peer_qp_number: settings.dest_qp_num & MASK_24,
         mtu: 128 << settings.path_mtu,
         access: Access(settings.qp_access_flags),
-        rq_psn: settings.rq_psn & MASK_24,
-        sq_psn: settings.sq_psn & MASK_24,
+        rq_psn: settings.rq_psn,
+        sq_psn: settings.sq_psn,
         timeout: settings.timeout,
         retry_count: settings.retry_cnt & 7,
         rnr_retry: settings.rnr_retry & 7,
         min_rnr_timer: settings.min_rnr_timer,
         max_fetches: settings.max_rd_atomic,
+    }
+}
+
+/// A path as `qedr` reports it. The GID is in the form that the firmware takes: four numbers, of
+/// which RoCE v2 on IPv4 has only the last, in the place of the first.
+fn reported_path(path: &ib_uverbs_qp_dest, gids: &[GidEntry]) -> ib_uverbs_qp_dest {
+    const HOPS_OF_ROUTE: u8 = 64;
+    let ib_uverbs_qp_dest { sgid_index, flow_label, traffic_class, .. } = *path;
+    let (mut dgid, given) = (path.dgid, Ipv6Addr::from(path.dgid));
+    if given.to_ipv4_mapped().is_some()
+        && gids.get(usize::from(sgid_index)).is_some_and(|from| from.is_roce_v2)
+    {
+        dgid = (given.to_bits() << 96).to_be_bytes();
+    }
+    dgid.chunks_mut(4).for_each(<[u8]>::reverse);
+    let hop_limit = if path.is_global != 0 { HOPS_OF_ROUTE } else { 0 };
+    ib_uverbs_qp_dest {
+        dgid,
+        sgid_index,
+        flow_label,
+        traffic_class,
+        hop_limit,
+        is_global: 1,
+        port_num: PORT,
+        ..Default::default()
     }
 }
 
@@ -125,11 +160,14 @@ const STATES: [(ibv_qp_state, State); 6] = [
 
 impl Caller<'_> {
     pub(super) fn modify_qp(&mut self, request: ib_uverbs_modify_qp) -> Result<()> {
-        let (icid, is_iwarp, mut mask) =
+        let (id, is_iwarp, mut mask) =
             (self.qp(request.qp_handle)?, self.device().iwarp, request.attr_mask);
         require(mask < 2 * IBV_QP_DEST_QPN, Errno::EOPNOTSUPP)?;
         let gids = self.gid_table();
-        let qp = self.driver().qps.get_mut(&icid).ok_or(Errno::EINVAL)?;
+        if mask & IBV_QP_AV != 0 && !is_iwarp {
+            peer(&request.dest, &gids)?;
+        }
+        let qp = &mut self.driver().qps[id];
         let from = u32::from(qp.settings.qp_state);
         let to = if mask & IBV_QP_STATE != 0 { request.qp_state.into() } else { from };
         let (_, mut state) = *STATES.iter().find(|(code, _)| *code == to).ok_or(Errno::EINVAL)?;
@@ -137,34 +175,44 @@ impl Caller<'_> {
             mask = check_transition(qp.qp_type, from, to, mask)?;
         }
         check_values(&request, mask, is_iwarp)?;
+        // The driver has noted these two by the time of its last check.
+        apply(&mut qp.settings, &request, mask & IBV_QP_TIMEOUT);
         if mask & IBV_QP_AV != 0 {
-            peer(&request.dest, &gids)?;
+            qp.settings.dest.sgid_index = request.dest.sgid_index;
         }
+        check_fetches(&request, mask, is_iwarp)?;
         apply(&mut qp.settings, &request, mask);
         if let State::Draining { notify } = &mut state {
-            *notify = mask & IBV_QP_EN_SQD_ASYNC_NOTIFY != 0 && request.en_sqd_async_notify != 0;
+            // The driver does not look at the attribute's value.
+            *notify = mask & IBV_QP_EN_SQD_ASYNC_NOTIFY != 0;
         }
 
         let (attributes, index) = (attributes(&qp.settings, &gids), self.nic_index());
         if is_iwarp {
+            let icid = self.driver().qps.icid(id).ok_or(Errno::EINVAL)?;
             iwarp::change_state(self.machine, QpAddress { nic: index, icid }, state);
         } else {
-            let (nic, mut host) = self.machine.nic(index);
-            nic.modify_qp(&mut host, icid, state, attributes);
+            self.move_qp(id, state, attributes);
         }
         Ok(())
     }
 
     pub(super) fn query_qp(&mut self, handle: u32) -> Result<Settings> {
-        let icid = self.qp(handle)?;
-        let (has_failed, max_inline_data) =
-            (self.nic().qp_state(icid) == Some(State::Error), self.max_inline());
-        let settings = &self.driver().qps[&icid].settings;
+        const REMOTE: u32 =
+            IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+        let (id, gids, max_inline_data) = (self.qp(handle)?, self.gid_table(), self.max_inline());
+        let has_failed = self.with_qp(id, |nic, icid| nic.qp_state(icid)) == Some(State::Error);
+        let settings = &self.driver().qps[id].settings;
         let state = if has_failed { IBV_QPS_ERR as u8 } else { settings.qp_state };
         Ok(Settings {
             qp_state: state,
             cur_qp_state: state,
             sq_draining: (u32::from(state) == IBV_QPS_SQD).into(),
+            dest: reported_path(&settings.dest, &gids),
+            path_mtu: settings.path_mtu.max(IBV_MTU_256 as u8),
+            qp_access_flags: settings.qp_access_flags & REMOTE | IBV_ACCESS_LOCAL_WRITE,
+            // The driver leaves its field at 0, which in the kernel means "all".
+            sq_sig_all: 1,
             port_num: PORT,
             max_inline_data,
             driver_data: Default::default(),
@@ -197,6 +245,6 @@ mod tests {
             peer(&path, &sysfs::gid_table(Ipv4Addr::LOCALHOST, &Default::default()))
         };
         assert_eq!(to(Ipv4Addr::new(127, 1, 2, 3)), Ok(Ipv4Addr::new(127, 1, 2, 3)));
-        assert_eq!(to(Ipv4Addr::new(192, 0, 2, 1)), Err(Errno::ENETUNREACH));
+        assert_eq!(to(Ipv4Addr::new(192, 0, 2, 1)), Err(Errno::ETIMEDOUT));
     }
 }

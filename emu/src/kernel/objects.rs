@@ -5,20 +5,23 @@ use std::sync::Arc;
 use nix::Result;
 use nix::errno::Errno;
 use qedr_emu_api::{CqInfo, Objects, QpInfo, SrqInfo};
-use qedr_nic::Source;
+use qedr_nic::{QpId, Source};
 
 use super::events::{EventFile, Reported};
 use super::srq::Srq;
 use super::{Caller, require};
 use crate::machine::Machine;
 
-/// An object, by the number that the NIC knows it by.
+/// Stands for a handle that a command does not give.
+pub const NO_HANDLE: u32 = u32::MAX;
+
+/// An object, by the number that the NIC or its driver knows it by.
 #[derive(Clone, Copy)]
 pub enum Kind {
     Pd(u32),
     Mr(u32),
     Cq(u16),
-    Qp(u16),
+    Qp(QpId),
     Srq(Srq),
     Xrcd(u32),
 }
@@ -28,17 +31,7 @@ pub struct Object {
     /// The handles of the objects that it needs.
     uses: Vec<u32>,
     users: usize,
-}
-
-impl Kind {
-    fn source(self) -> Option<Source> {
-        match self {
-            Self::Cq(icid) => Some(Source::Cq(icid)),
-            Self::Qp(icid) => Some(Source::Qp(icid)),
-            Self::Srq(srq) => Some(Source::Srq(srq.id)),
-            _ => None,
-        }
-    }
+    pinned_pages: u64,
 }
 
 /// Defines a method for each kind, which looks up a handle that must be of that kind.
@@ -58,20 +51,32 @@ impl Caller<'_> {
         pd: Pd -> u32;
         mr: Mr -> u32;
         cq: Cq -> u16;
-        qp: Qp -> u16;
+        qp: Qp -> QpId;
         srq: Srq -> Srq;
         xrcd: Xrcd -> u32;
     }
 
     pub(super) fn kind(&mut self, handle: u32) -> Result<Kind> {
-        self.context().objects.get(handle as usize).map(|object| object.kind).ok_or(Errno::EINVAL)
+        require(handle != NO_HANDLE, Errno::EINVAL)?;
+        self.context().objects.get(handle as usize).map(|object| object.kind).ok_or(Errno::ENOENT)
+    }
+
+    fn source(&mut self, kind: Kind) -> Option<Source> {
+        match kind {
+            Kind::Cq(icid) => Some(Source::Cq(icid)),
+            Kind::Qp(id) => self.driver().qps.icid(id).map(Source::Qp),
+            Kind::Srq(srq) => Some(Source::Srq(srq.id)),
+            _ => None,
+        }
     }
 
     /// Returns its handle.
     pub(super) fn add(&mut self, kind: Kind, uses: Vec<u32>) -> u32 {
+        let pinned_pages = std::mem::take(&mut self.pinning);
+        self.context().pinned_pages += pinned_pages;
         let objects = &mut self.context().objects;
         uses.iter().for_each(|used| objects[*used as usize].users += 1);
-        objects.insert(Object { kind, uses, users: 0 }) as u32
+        objects.insert(Object { kind, uses, users: 0, pinned_pages }) as u32
     }
 
     /// As [`Self::add`], for an object that has events.
@@ -84,7 +89,7 @@ impl Caller<'_> {
     ) -> u32 {
         let owner = (self.context, self.add(kind, uses));
         let files = [channel, self.context().async_events.clone()];
-        if let Some(source) = kind.source() {
+        if let Some(source) = self.source(kind) {
             self.driver().listeners.add(source, owner, user_handle, files);
         }
         owner.1
@@ -98,8 +103,8 @@ impl Caller<'_> {
     ) -> Result<Reported> {
         lookup(self, handle)?;
         require(self.context().objects[handle as usize].users == 0, Errno::EBUSY)?;
-        if let Ok(icid) = self.qp(handle) {
-            self.flush_if_last_handle(icid);
+        if let Ok(id) = self.qp(handle) {
+            self.flush_if_last_handle(id);
         }
         Ok(self.release(handle))
     }
@@ -107,22 +112,22 @@ impl Caller<'_> {
     /// Ends an object whether or not others use it.
     pub(super) fn release(&mut self, handle: u32) -> Reported {
         let objects = &mut self.context().objects;
-        let Object { kind, uses, .. } = objects.remove(handle as usize);
+        let Object { kind, uses, pinned_pages, .. } = objects.remove(handle as usize);
         for used in uses {
             objects.get_mut(used as usize).into_iter().for_each(|used| used.users -= 1);
         }
+        self.context().pinned_pages -= pinned_pages;
+        let source = self.source(kind);
         match kind {
             Kind::Pd(id) => self.driver().pds.remove(id as usize),
             Kind::Mr(key) => self.nic().remove_region(key),
             Kind::Cq(icid) => self.nic().remove_cq(icid),
-            Kind::Qp(icid) => self.release_qp(icid),
+            Kind::Qp(id) => self.release_qp(id),
             Kind::Srq(srq) => self.nic().remove_srq(srq.id),
             Kind::Xrcd(id) => self.release_xrcd(id),
         }
         let owner = (self.context, handle);
-        kind.source()
-            .map(|source| self.driver().listeners.remove(source, owner))
-            .unwrap_or_default()
+        source.map(|source| self.driver().listeners.remove(source, owner)).unwrap_or_default()
     }
 
     pub fn cq_info(&mut self, handle: u32) -> Result<CqInfo> {
@@ -130,7 +135,8 @@ impl Caller<'_> {
     }
 
     pub fn qp_info(&mut self, handle: u32) -> Result<QpInfo> {
-        self.qp(handle).and_then(|icid| self.nic().qp_info(icid).ok_or(Errno::EINVAL))
+        self.qp(handle)
+            .and_then(|id| self.with_qp(id, |nic, icid| nic.qp_info(icid)).ok_or(Errno::EINVAL))
     }
 
     pub fn srq_info(&mut self, handle: u32) -> Result<SrqInfo> {

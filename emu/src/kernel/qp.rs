@@ -1,18 +1,18 @@
 //! Creating and destroying queue pairs.
 
-use std::cmp::Reverse;
-
 use nix::Result;
 use nix::errno::Errno;
 use qedr_hsi::MAX_SGES;
 use qedr_nic::doorbell::{IWARP_RQ2_OFFSET, SQ_OFFSET, rq_offset};
-use qedr_nic::{QpSpec, Receives, Sends, State};
+use qedr_nic::{Attributes, QpId, QpSpec, Receives, Sends, State};
 use rdma_core_sys::kernel::*;
+use rdma_core_sys::verbs::IBV_QPS_INIT;
 
 use super::device::MAX_WRS;
 use super::iwarp::QpAddress;
 use super::objects::Kind;
 use super::{Caller, DriverData, require};
+use crate::bus::Slot;
 use crate::memory::PAGE_BYTES;
 
 const MAX_IWARP_SQ_BYTES: u64 = 1536 * PAGE_BYTES;
@@ -38,27 +38,26 @@ impl Caller<'_> {
             IB_UVERBS_QPT_XRC_TGT => (self.xrc_target(request.pd_handle)?, vec![request.pd_handle]),
             _ => self.with_rings(&request, data.request())?,
         };
-        let icid = self.take_icid()?;
-        self.nic().add_qp(icid, spec);
+        self.ensure_free_icid()?;
 
-        let ib_uverbs_ex_create_qp {
-            max_send_wr, max_send_sge, max_inline_data, sq_sig_all, ..
-        } = request;
+        let ib_uverbs_ex_create_qp { max_send_wr, max_send_sge, max_inline_data, .. } = request;
         let (max_recv_wr, max_recv_sge) = match spec.receives {
             Receives::None => (0, 0),
             _ => (request.max_recv_wr, request.max_recv_sge),
         };
-        let settings = ib_uverbs_query_qp_resp {
-            max_send_wr,
-            max_recv_wr,
-            max_send_sge,
-            max_recv_sge,
-            sq_sig_all,
-            ..Default::default()
-        };
+        let mut settings = ib_uverbs_query_qp_resp::default();
+        if spec.sends.is_some() {
+            (settings.max_send_wr, settings.max_send_sge) = (max_send_wr, max_send_sge);
+        }
+        if let Receives::Own { .. } = spec.receives {
+            (settings.max_recv_wr, settings.max_recv_sge) = (max_recv_wr, max_recv_sge);
+        }
         let xrcd = if let Receives::Xrc { domain } = spec.receives { Some(domain) } else { None };
-        self.driver().qps.insert(icid, Qp { qp_type, settings, xrcd, handles: 1 });
-        let qp_handle = self.add_with_events(Kind::Qp(icid), uses, request.user_handle, None);
+        let (qp, index) = (Qp { qp_type, settings, xrcd, handles: 1 }, self.nic_index());
+        let qps = &mut self.machine.drivers[index].qps;
+        let id = qps.create(&mut self.machine.nics[index], spec, qp).ok_or(Errno::ENOMEM)?;
+        let icid = qps.icid(id).ok_or(Errno::ENOMEM)?;
+        let qp_handle = self.add_with_events(Kind::Qp(id), uses, request.user_handle, None);
         if spec.sends.is_some() {
             data.response.put(&self.describe_doorbells(qp_handle, icid, spec.receives))?;
         }
@@ -149,38 +148,41 @@ impl Caller<'_> {
         response
     }
 
-    /// The lowest that this process has free. They are even, and 0 is the kernel's own QP.
-    fn take_icid(&mut self) -> Result<u16> {
-        require(self.driver().qps.len() < self.max_qps(), Errno::ENOMEM)?;
-        if self.driver().free_icids.is_empty() {
+    /// A process takes icids in blocks. They are even, and 0 is the kernel's own QP.
+    fn ensure_free_icid(&mut self) -> Result<()> {
+        require(self.driver().qps.count() < self.max_qps(), Errno::ENOMEM)?;
+        if !self.driver().qps.has_free_icid() {
             let (nic, address) = (self.nic_index(), self.address());
             let (icids, port, socket) = self.machine.bus.wire.claim_block(nic, address)?;
             self.machine.service.iter().try_for_each(|service| service.watch(socket, port))?;
-            self.driver()
-                .free_icids
-                .extend(icids.step_by(2).filter(|icid| *icid != 0).map(Reverse));
+            self.driver().qps.supply(icids.step_by(2).filter(|icid| *icid != 0));
         }
-        self.driver().free_icids.pop().map(|icid| icid.0).ok_or(Errno::ENOMEM)
+        Ok(())
+    }
+
+    pub(super) fn move_qp(&mut self, id: QpId, state: State, attributes: Attributes) {
+        let (nic, machine) = (self.nic_index(), &mut *self.machine);
+        let mut host = Slot { nic, bus: &mut machine.bus };
+        machine.drivers[nic].qps.modify(&mut machine.nics[nic], &mut host, id, state, attributes);
     }
 
     /// Linux moves a connected QP to the error state before it destroys it.
-    pub(super) fn flush_if_last_handle(&mut self, icid: u16) {
-        if self.driver().qps[&icid].handles == 1 && !self.device().iwarp {
-            let (nic, mut host) = self.machine.nic(self.nic_index());
-            nic.modify_qp(&mut host, icid, State::Error, Default::default());
+    pub(super) fn flush_if_last_handle(&mut self, id: QpId) {
+        let Qp { handles, settings, .. } = &self.driver().qps[id];
+        let is_connected = u32::from(settings.qp_state) > IBV_QPS_INIT;
+        if *handles == 1 && is_connected && !self.device().iwarp {
+            self.move_qp(id, State::Error, Attributes::default());
         }
     }
 
-    pub(super) fn release_qp(&mut self, icid: u16) {
-        let driver = self.driver();
-        if let Some(qp) = driver.qps.get_mut(&icid).filter(|qp| qp.handles > 1) {
-            qp.handles -= 1;
-            return;
+    pub(super) fn release_qp(&mut self, id: QpId) {
+        let (nic, machine) = (self.nic_index(), &mut *self.machine);
+        let qps = &mut machine.drivers[nic].qps;
+        qps[id].handles -= 1;
+        if qps[id].handles == 0 {
+            let address = qps.icid(id).map(|icid| QpAddress { nic, icid });
+            machine.unpaired.take_if(|unpaired| Some(*unpaired) == address);
+            qps.destroy(&mut machine.nics[nic], id);
         }
-        driver.qps.remove(&icid);
-        driver.free_icids.push(Reverse(icid));
-        self.nic().remove_qp(icid);
-        let address = QpAddress { nic: self.nic_index(), icid };
-        self.machine.unpaired.take_if(|unpaired| *unpaired == address);
     }
 }

@@ -28,9 +28,10 @@ impl Caller<'_> {
         let has = |flags: u32| access_flags & flags != 0;
         require(start % PAGE_BYTES == hca_va % PAGE_BYTES && !has(!KNOWN), Errno::EINVAL)?;
         require(has(IB_UVERBS_ACCESS_LOCAL_WRITE) || !has(REMOTE_CHANGE), Errno::EINVAL)?;
-        require(!has(IB_UVERBS_ACCESS_ON_DEMAND), Errno::EOPNOTSUPP)?;
+        require(!has(IB_UVERBS_ACCESS_ON_DEMAND), Errno::EINVAL)?;
         let pd = self.pd(pd_handle)?;
-        memory::pin(start, length, has(IB_UVERBS_ACCESS_LOCAL_WRITE | IB_UVERBS_ACCESS_MW_BIND))?;
+        let is_written = has(IB_UVERBS_ACCESS_LOCAL_WRITE | IB_UVERBS_ACCESS_MW_BIND);
+        self.pin(start, length, is_written).or(Err(Errno::EFAULT))?;
         memory::leave_edges_to_children(start, length);
         let region =
             Region { pd, address: start, iova: hca_va, length, access: Access(access_flags) };

@@ -10,7 +10,6 @@ use rdma_core_sys::verbs::{IBV_SRQ_LIMIT, IBV_SRQ_MAX_WR};
 use super::device::MAX_WRS;
 use super::objects::Kind;
 use super::{Caller, DriverData, require};
-use crate::memory;
 
 #[derive(Clone, Copy)]
 pub struct Srq {
@@ -41,9 +40,9 @@ impl Caller<'_> {
 
         let qedr_create_srq_ureq { prod_pair_addr: producers, srq_addr, srq_len } = data.request();
         let ring = self.pin_ring(srq_addr, srq_len, 0).or(Err(Errno::EFAULT))?;
-        memory::pin(producers, size_of::<RdmaSrqProducers>() as u64, true)?;
+        self.pin(producers, size_of::<RdmaSrqProducers>() as u64, true).or(Err(Errno::EFAULT))?;
         let id = self.nic().add_srq(SrqSpec { pd, ring, producers, xrc }).ok_or(Errno::EFAULT)?;
-        let srq = Srq { id, is_xrc: xrc.is_some(), max_wr, limit: request.srq_limit };
+        let srq = Srq { id, is_xrc: xrc.is_some(), max_wr, limit: 0 };
         let srq_handle = self.add_with_events(Kind::Srq(srq), uses, request.user_handle, None);
         data.response.put(&qedr_create_srq_uresp { srq_id: id, ..Default::default() })?;
         let srqn = if srq.is_xrc { id.into() } else { 0 };

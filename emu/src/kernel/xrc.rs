@@ -60,9 +60,11 @@ impl Caller<'_> {
             u32::from(qp_type) == IB_UVERBS_QPT_XRC_TGT && self.nic().qp_number(icid) == qpn,
             Errno::EINVAL,
         )?;
-        let qp = self.driver().qps.get_mut(&icid).filter(|qp| qp.xrcd == Some(domain));
-        qp.ok_or(Errno::EINVAL)?.handles += 1;
-        let qp_handle = self.add_with_events(Kind::Qp(icid), vec![xrcd_handle], user_handle, None);
+        let qps = &mut self.driver().qps;
+        let id =
+            qps.holder(icid).filter(|id| qps[*id].xrcd == Some(domain)).ok_or(Errno::EINVAL)?;
+        qps[id].handles += 1;
+        let qp_handle = self.add_with_events(Kind::Qp(id), vec![xrcd_handle], user_handle, None);
         Ok(ib_uverbs_create_qp_resp { qp_handle, qpn, ..Default::default() })
     }
 }
