@@ -13,6 +13,7 @@ use rdma_core_sys::kernel;
 use serde::{Deserialize, Serialize};
 
 use crate::provider::Provider;
+use crate::settings;
 
 const PCI_VENDOR: u16 = 0x1077;
 const PCI_DEVICES: [u16; 12] = [
@@ -90,9 +91,13 @@ impl Gid {
     }
 }
 
-/// Whether the NICs that this process sees are models.
+/// Whether the NICs that this process sees are models, in the emulator or in the guest.
 pub fn is_emulated() -> bool {
-    qedr_emu_api::is_emulated()
+    qedr_emu_api::is_emulated() || is_in_guest()
+}
+
+pub fn is_in_guest() -> bool {
+    env::var_os(settings::IN_GUEST).is_some()
 }
 
 fn sysfs() -> PathBuf {

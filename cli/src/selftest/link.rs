@@ -48,6 +48,8 @@ impl<'a> Link<'a> {
 
     pub fn test(&self, checks: &[Check]) -> Result<LinkReport> {
         let (gids, ours) = self.find_gids()?;
+        let [first, second] = self.names();
+        eprintln!("Testing between {first} and {second}, by {} GIDs", gids[0].kind);
         let stock = self.probe(Provider::Stock, gids)?;
         let stock_failure = stock.as_ref().err();
         let check = |&check: &Check| self.check(check, gids, stock_failure);
@@ -66,6 +68,10 @@ impl<'a> Link<'a> {
             checks: checks.iter().map(check).collect::<Result<_>>()?,
             stock_provider: stock.ok().and_then(|stock| stock.library),
         })
+    }
+
+    fn names(&self) -> [&str; 2] {
+        self.ports.each_ref().map(|port| port.nic.name.as_str())
     }
 
     fn setup(&self, provider: Provider, gids: [Gid; 2]) -> Setup {
@@ -88,7 +94,7 @@ impl<'a> Link<'a> {
                 Err(why) => failures.push(format!("by {} GIDs, {why}", gids[0].kind)),
             }
         }
-        let [first, second] = self.ports.each_ref().map(|port| &port.nic.name);
+        let [first, second] = self.names();
         let failure =
             format!("{first} and {second} cannot exchange a plain SEND ({})", failures.join("; "));
         for gids in pairs {

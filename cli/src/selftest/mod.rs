@@ -14,6 +14,8 @@ mod runner;
 mod text;
 mod work;
 
+use std::env;
+use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -27,7 +29,8 @@ use self::runner::Runner;
 pub use self::work::work;
 use crate::libibverbs::Libibverbs;
 use crate::process::{Ending, Supervisor};
-use crate::{emulation, nic, output, settings};
+use crate::provider::Provider;
+use crate::{emulation, nic, output, settings, vm};
 
 /// Longer than the link's retries, so that the NIC's own verdict comes first.
 const HARDWARE_PATIENCE: u16 = 15;
@@ -39,8 +42,17 @@ const EMULATED_WINDOWS: u16 = 8;
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Test two emulated NICs, which needs neither hardware nor root
-    #[arg(long)]
+    // The NIC model's options require the group, which allows one of its two hosts.
+    #[arg(id = "emulator", long = "emulate", group = "emulate")]
     emulate: bool,
+
+    /// Test in a QEMU guest with the real qedr.ko: between two emulated NICs, and with Soft-RoCE
+    #[arg(long, group = "emulate", conflicts_with_all = ["listen", "connect"])]
+    vm: bool,
+
+    /// Also test between these devices
+    #[arg(long, hide = true, value_delimiter = ',', conflicts_with_all = ["listen", "connect"])]
+    second_link: Option<Vec<String>>,
 
     /// One device, or two that can reach each other, of which the second may be any vendor's
     /// [default: the first two that are up]
@@ -83,6 +95,9 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<Ending> {
+    if arguments.vm {
+        return run_in_guest(&arguments);
+    }
     settings::warn_of_mistyped();
     let libibverbs = Libibverbs::find()?;
     libibverbs.ensure_supported()?;
@@ -108,8 +123,11 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
     let emulate = arguments.emulate.then(|| arguments.emulation());
     let runner = Runner::new(&supervisor, emulate.as_ref(), other_host.as_ref(), patience)?;
     let is_first = arguments.listen.is_none();
-    let link = Link::choose(&runner, &arguments.device, arguments.gid_index, is_first)?;
-    let report = Report::new(libibverbs, vec![link.test(&checks)?]);
+    let test = |devices: &Vec<_>| {
+        Link::choose(&runner, devices, arguments.gid_index, is_first)?.test(&checks)
+    };
+    let links = [&arguments.device].into_iter().chain(&arguments.second_link).map(test);
+    let report = Report::new(libibverbs, links.collect::<Result<_>>()?);
 
     if arguments.json {
         output::print(format_args!("{}\n", serde_json::to_string_pretty(&report)?))?;
@@ -117,6 +135,23 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
         output::print(&report)?;
     }
     Ok(Ending::Code((!report.passed).into()))
+}
+
+/// In the guest the NICs are a card like any other, so this same command tests them.
+fn run_in_guest(arguments: &Arguments) -> Result<Ending> {
+    let Arguments { device, gid_index, check, timeout, json, .. } = arguments;
+    let mut options = Vec::from_iter(device.iter().map(|name| format!("--device={name}")));
+    options.extend(device.is_empty().then(|| "--second-link=qedr0,rxe0".into()));
+    options.extend(gid_index.map(|index| format!("--gid-index={index}")));
+    options.extend(check.iter().map(|name| format!("--check={name}")));
+    options.extend(timeout.map(|seconds| format!("--timeout={seconds}")));
+    options.extend(json.then(|| "--json".into()));
+    let mut command = vec![env::current_exe()?.into(), "selftest".into()];
+    command.extend(options.into_iter().map(OsString::from));
+
+    let supervisor = Supervisor::new()?;
+    Libibverbs::find()?.ensure_supported()?;
+    Ok(vm::run(&supervisor, Provider::Ours, &arguments.emulation(), &command)?.ending)
 }
 
 impl Arguments {

@@ -59,8 +59,11 @@ impl Port {
         Ok(Self { nic, fastlinq, emulated, dpm_off })
     }
 
-    /// Leaves one GID to choose from.
+    /// Leaves one GID to choose from. Another vendor numbers its own way, so its port keeps all.
     pub fn keep_gid(&mut self, index: u8) -> Result<()> {
+        if !self.fastlinq {
+            return Ok(());
+        }
         self.nic.gids.retain(|gid| gid.index == index);
         ensure!(!self.nic.gids.is_empty(), "{} has no GID at index {index}", self.nic.name);
         Ok(())

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::checks::{Cell, Check, Findings, Latency};
 use super::ports::Port;
 use crate::libibverbs::Libibverbs;
-use crate::nic::Gid;
+use crate::nic::{self, Gid};
 use crate::settings;
 
 #[derive(Serialize)]
@@ -21,6 +21,7 @@ pub struct Report {
     pub architecture: &'static str,
     /// Marvell's own `qedr.ko` has a version, and so had Linux's at first.
     pub qedr_module: Option<String>,
+    pub in_guest: bool,
     pub libibverbs: Libibverbs,
     pub settings: BTreeMap<&'static str, String>,
     pub links: Vec<LinkReport>,
@@ -97,6 +98,7 @@ impl Report {
             kernel: line("/proc/sys/kernel/osrelease").unwrap_or_default(),
             architecture: env::consts::ARCH,
             qedr_module: line("/sys/module/qedr/version"),
+            in_guest: nic::is_in_guest(),
             libibverbs,
             settings: [settings::DOORBELLS, settings::DPM]
                 .into_iter()

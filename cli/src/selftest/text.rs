@@ -16,7 +16,9 @@ impl Display for Report {
         writeln!(out, "qedr-rs {} selftest", self.version)?;
         let module = self.qedr_module.as_ref().map(|version| format!(", qedr.ko {version}"));
         let Self { kernel, architecture, .. } = self;
-        writeln!(out, "system      Linux {kernel} {architecture}{}", module.unwrap_or_default())?;
+        let guest = if self.in_guest { ", in the guest of --vm" } else { "" };
+        let module = module.unwrap_or_default();
+        writeln!(out, "system      Linux {kernel} {architecture}{module}{guest}")?;
         writeln!(out, "libibverbs  {}", self.libibverbs.describe())?;
         for link in self.links.iter().take(1) {
             for library in link.ends[0].port.nic.provider.iter().chain(&link.stock_provider) {
@@ -26,8 +28,8 @@ impl Display for Report {
         for (name, value) in &self.settings {
             writeln!(out, "setting     {name}={value}")?;
         }
-        self.links.iter().try_for_each(|link| writeln!(out, "\n{link}"))?;
-        writeln!(out, "Result: {}", if self.passed { "passed" } else { "FAILED" })
+        self.links.iter().try_for_each(|link| write!(out, "\n{link}"))?;
+        writeln!(out, "\nResult: {}", if self.passed { "passed" } else { "FAILED" })
     }
 }
 

@@ -188,7 +188,7 @@ fn obstacle(end: &End, opcode: Opcode) -> Option<&'static str> {
     if opcode.is_atomic() && ports.iter().any(|port| port.nic.atomics != Some(true)) {
         Some("atomics: a device has none")
     } else if opcode == Opcode::SendWithInv && ports.iter().any(|port| !port.fastlinq) {
-        Some("SEND_WITH_INV: another vendor's device may answer a user's key with silence")
+        Some("SEND_WITH_INV: another vendor's device need not invalidate a user's key")
     } else {
         None
     }
