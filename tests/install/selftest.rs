@@ -192,3 +192,30 @@ fn two_hosts_stay_in_step_when_a_check_crashes_at_one() {
         ran.exited(1).printed("killed by signal 9").printed("qp-handles");
     }
 }
+
+#[test]
+fn a_low_memlock_limit_is_named() {
+    let user = User::new();
+    let with = |limit| {
+        let options = "--emulate --dpm-windows 16 --check thread-domains,recovery";
+        user.shell(&format!("ulimit -l {limit}; \"$QEDR_RS\" selftest {options}"))
+    };
+    assert!(with(64).stderr.contains("`ulimit -l` is 64, and some checks need 2048"));
+    assert!(!with(2048).succeeded().stderr.contains("ulimit"));
+}
+
+#[test]
+fn a_signal_ends_it_at_both_hosts_and_leaves_nothing() {
+    let (user, other) = (shim::user_with("hang-at-srq"), User::new());
+    let (listener, address) = listen(&other, "");
+    let options = format!("{WRITE_ONLY} --timeout 100 --check srq-lists --connect {address}");
+    let ran = user.shell(&format!(
+        "\"$QEDR_RS\" selftest --emulate {options} 2> log &
+         until grep -qs SRQ log; do sleep 0.05; done; kill $!; wait $!"
+    ));
+    ran.exited(128 + 15);
+    user.assert_no_temporary_file();
+    let ran = Ran::from(listener.wait_with_output().unwrap()).exited(1);
+    assert!(ran.stderr.contains("the other end has gone"), "{ran:#?}");
+    other.assert_no_temporary_file();
+}

@@ -20,6 +20,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use nix::sys::resource::{Resource, getrlimit};
+use nix::unistd::geteuid;
 use qedr_emu_api::config::{Device, Faults, Quirks};
 
 use self::checks::Check;
@@ -38,6 +40,8 @@ const HARDWARE_PATIENCE: u16 = 15;
 const EMULATOR_PATIENCE: u16 = 6;
 /// So that what is checked does not depend on how many CPUs there are.
 const EMULATED_WINDOWS: u16 = 8;
+/// Enough for the rings and buffers of 16 threads at each end.
+const LOCKED_BYTES: u64 = 2 << 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -108,6 +112,7 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
     if !arguments.emulate {
         nic::ensure_any()?;
     }
+    warn_of_low_memlock()?;
 
     // Before signals are held back, so that Ctrl-C ends the wait.
     let listened = arguments.listen.as_deref().map(hosts::listen);
@@ -135,6 +140,18 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
         output::print(&report)?;
     }
     Ok(Ending::Code((!report.passed).into()))
+}
+
+/// It would fail checks on both providers, with an error that does not name it.
+fn warn_of_low_memlock() -> Result<()> {
+    let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
+    if limit < LOCKED_BYTES && !geteuid().is_root() {
+        let (limit, needed) = (limit >> 10, LOCKED_BYTES >> 10);
+        eprintln!(
+            "qedr-rs: `ulimit -l` is {limit}, and some checks need {needed}; see `qedr-rs doctor`"
+        );
+    }
+    Ok(())
 }
 
 /// In the guest the NICs are a card like any other, so this same command tests them.

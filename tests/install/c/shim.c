@@ -44,8 +44,8 @@ ssize_t write(int file, const void *bytes, size_t length)
 
 	if (command.header.command == IB_USER_VERBS_CMD_CREATE_SRQ &&
 	    is_our_provider_with_no_setting()) {
-		if (is_asked("hang-at-srq"))
-			raise(SIGSTOP);
+		while (is_asked("hang-at-srq"))
+			pause();
 		if (is_asked("crash-at-srq"))
 			raise(SIGKILL);
 	}
