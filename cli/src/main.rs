@@ -4,9 +4,11 @@ mod doctor;
 mod driver_files;
 mod emulation;
 mod enable;
+mod env;
 mod helper;
 mod libibverbs;
 mod libraries;
+mod middleware;
 mod nic;
 mod output;
 mod packaging;
@@ -41,6 +43,8 @@ struct Arguments {
 enum Action {
     /// Run one command on the provider, changing nothing on the system
     Run(run::Arguments),
+    /// Print the settings for MPI, UCX and libfabric that `run` supplies, as shell assignments
+    Env(env::Arguments),
     /// Show the NICs, their provider and anything that is wrong
     Doctor(doctor::Arguments),
     /// Check every opcode on every doorbell path, and compare latency with the stock provider
@@ -73,6 +77,7 @@ fn main() -> ExitCode {
     let failure = if matches!(arguments.action, Action::Run(_)) { CANNOT_RUN } else { 1 };
     let outcome = match arguments.action {
         Action::Run(arguments) => run::run(arguments),
+        Action::Env(arguments) => env::run(arguments),
         Action::Doctor(arguments) => doctor::run(arguments),
         Action::Selftest(arguments) => selftest::run(arguments),
         Action::Enable => enable::enable(),

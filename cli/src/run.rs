@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use qedr_emu_api::Stats;
 
 use crate::libibverbs::Libibverbs;
+use crate::middleware::{self, Host};
 use crate::nic::{self, Nic};
 use crate::process::{Ending, Supervisor};
 use crate::provider::Provider;
@@ -62,14 +63,19 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
         return run_in_guest(&arguments, &supervisor, provider);
     }
     let session = Session::new(provider, arguments.emulate.then_some(&arguments.emulator))?;
-    let cards = match arguments.emulate {
-        true => Vec::new(),
-        false => usable_cards(&supervisor, &session, provider)?,
+    let (host, library) = match &session.emulation {
+        Some(_) => (Host::emulated(arguments.emulator.device.iwarp), None),
+        None => {
+            nic::ensure_any()?;
+            let nics = helper::survey(&supervisor, &session)?;
+            (Host::cards(&nics), library_serving(nics, provider)?)
+        }
     };
     let stats_file = arguments.stats.as_deref().map(StatsFile::create).transpose()?;
 
     let mut command = session.command(&arguments.command[0]);
     command.args(&arguments.command[1..]);
+    middleware::apply(&mut command, &host);
     let log = (stats_file.is_some() && provider == Provider::Ours)
         .then(|| ProviderLog::attach(&mut command, session.directory()));
     let ending = supervisor.run(&mut command)?;
@@ -77,7 +83,7 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
     let lines = log.map(ProviderLog::finish).transpose()?;
     let Some(emulation) = &session.emulation else {
         if let (Some(file), Some(lines)) = (stats_file, lines) {
-            file.write_for_card(cards.first().and_then(|card| card.provider.as_deref()), &lines)?;
+            file.write_for_card(library.as_deref(), &lines)?;
         }
         return Ok(ending);
     };
@@ -116,14 +122,12 @@ fn judge(stats: &Stats, provider: Provider, strict: bool, ending: Ending) -> Res
     Ok(if ending == Ending::SUCCESS { Ending::Code(1) } else { ending })
 }
 
-/// Fails unless `wanted` serves them: libibverbs would hand one to the other without a word.
-fn usable_cards(supervisor: &Supervisor, session: &Session, wanted: Provider) -> Result<Vec<Nic>> {
-    nic::ensure_any()?;
-    let mut nics = helper::survey(supervisor, session)?;
+/// Fails unless it is `wanted`: libibverbs would hand a NIC to the other provider without a word.
+fn library_serving(mut nics: Vec<Nic>, wanted: Provider) -> Result<Option<PathBuf>> {
     // A container may see devices that it cannot open, beside the one it was given.
     if nics.iter().any(|nic| nic.error.is_none()) {
         nics.retain(|nic| nic.error.is_none());
     }
     nics.iter().try_for_each(|nic| nic.ensure_served_by(wanted))?;
-    Ok(nics)
+    Ok(nics.pop().and_then(|nic| nic.provider))
 }

@@ -5,11 +5,13 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-/// Runs a tool that is not under test, and gives its output.
+/// Runs a command that must succeed, and gives its output.
 #[track_caller]
 pub fn output_of(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    let [stdout, stderr] =
+        [&output.stdout, &output.stderr].map(|said| String::from_utf8_lossy(said));
+    assert!(output.status.success(), "{command:?}: {}\n{stdout}{stderr}", output.status);
     String::from_utf8(output.stdout).expect("the output is text")
 }
 

@@ -13,7 +13,10 @@ use qedr_emu_api::Counters;
 use qedr_tests::{Emulated, Outcome, Running};
 
 /// Most of these programs spin, so a second pair would only slow the first.
-static TURN: Mutex<()> = Mutex::new(());
+pub fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// A server that is ready for its client.
 pub struct Server {
@@ -68,7 +71,7 @@ fn words(line: &str, port: u16) -> Vec<String> {
 impl Server {
     #[track_caller]
     pub fn start(emulated: &Emulated, line: &str) -> Self {
-        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let turn = take_turn();
         let port = free_port();
         let mut run = emulated.spawn(words(line, port));
         // A server that meets its client by TCP may listen on the CM before it is ready.

@@ -1,4 +1,4 @@
-//! UCX's `rc_verbs` transport.
+//! Debian's UCX: its `rc_verbs` transport, and its UCP layer where that cannot use the NIC.
 
 use qedr_tests::Emulated;
 
@@ -6,29 +6,34 @@ use crate::pair::{Pair, Server, assert_says, on_both_providers};
 
 const ITERATIONS: u64 = 100;
 
-on_both_providers!(with_four_sges, with_its_default_of_five_sges);
-
-/// UCX's hook on `mmap` would go around the emulator's.
-fn unhooked(emulated: &Emulated) -> Emulated {
-    emulated.clone().env("UCX_MEM_MMAP_HOOK_MODE", "none")
-}
+on_both_providers!(with_nothing_set, with_five_sges);
 
 fn perftest(test: &str) -> String {
     format!("ucx_perftest -p PORT -d qedr0:1 -x rc_verbs -w 10 -n {ITERATIONS} -t {test}")
 }
 
-fn with_four_sges(emulated: &Emulated) {
-    let emulated = unhooked(emulated).env("UCX_RC_VERBS_TX_MIN_SGE", "4");
+fn with_nothing_set(emulated: &Emulated) {
     for test in ["am_lat", "put_lat", "put_bw -D zcopy -s 5000", "get -D zcopy -s 5000"] {
-        let pair = Pair::run(&emulated, &perftest(test), "SERVER");
+        let pair = Pair::run(emulated, &perftest(test), "SERVER");
         assert_says(&pair.client, "Final:");
         assert!(pair.sent().send_wqes >= ITERATIONS, "{}", pair.client);
     }
 }
 
-fn with_its_default_of_five_sges(emulated: &Emulated) {
-    let (emulated, line) = (unhooked(emulated), perftest("am_lat"));
+/// UCX's default, which is refused rather than cut down.
+fn with_five_sges(emulated: &Emulated) {
+    let emulated = emulated.clone().env("UCX_RC_VERBS_TX_MIN_SGE", "5");
+    let line = perftest("am_lat");
     let server = Server::start(&emulated, &line);
     let client = server.start_client(&emulated, &format!("{line} SERVER")).wait().ended_cleanly();
     assert_says(&client, "failed to create RC QP TX wr:256 sge:5");
+}
+
+#[test]
+fn ucp_runs_with_the_settings_of_the_emulator_and_of_a_card() {
+    let emulated = Emulated::ours().env("UCX_NET_DEVICES", "qedr0:1,lo");
+    for start in ["", "env UCX_TLS=^ud,ud_verbs:aux,rc_verbs:aux,posix,sysv,cma"] {
+        let line = format!("{start} ucx_perftest -p PORT -t tag_lat -w 10 -n {ITERATIONS}");
+        assert_says(&Pair::run(&emulated, &line, "SERVER").client, "Final:");
+    }
 }

@@ -24,6 +24,8 @@ const TEST_PACKAGES: &[&str] = &[
     "valgrind",
 ];
 
+const MPI_PACKAGES: &[&str] = &["libmpich-dev", "libopenmpi-dev", "mpich", "openmpi-bin"];
+
 const SHELL_SCRIPTS: &[&str] = &[".ci/run", "xtask/debian/prerm"];
 
 #[derive(clap::Args)]
@@ -35,6 +37,10 @@ pub struct TestOptions {
     /// Also build the packages and test them (needs micromamba)
     #[arg(long)]
     packages: bool,
+
+    /// Also run MPI and a current UCX, from Debian and conda-forge (needs micromamba)
+    #[arg(long)]
+    mpi: bool,
 }
 
 pub fn lint(sh: &Shell) -> Result<()> {
@@ -68,6 +74,13 @@ pub fn test(sh: &Shell, options: &TestOptions) -> Result<()> {
     if !options.rdma_core.is_empty() {
         // The same selection of packages, so that little is built again.
         cmd!(sh, "cargo test --workspace --test programs -- --ignored other_releases").run()?;
+    }
+    if options.mpi {
+        packages::install(sh, MPI_PACKAGES)?;
+        packages::install_conda(sh, "mpi/mpich", &["mpich=5", "ucx>=1.22"])?;
+        packages::install_conda(sh, "mpi/openmpi", &["openmpi=5", "ucx>=1.22"])?;
+        cmd!(sh, "cargo test --workspace --test programs -- --ignored --show-output mpi::")
+            .run()?;
     }
     if options.packages {
         packages::install(sh, &["binutils", "patchelf"])?;

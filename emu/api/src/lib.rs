@@ -12,3 +12,7 @@ pub mod sysfs;
 pub use call::*;
 pub use record::{Record, RecordKind};
 pub use stats::{Count, Counters, Fault, Stats, TALLY_SLOTS, Tallied, Violation};
+
+/// The `UCX_TLS` that `qedr-rs run --emulate` supplies, by which the emulator knows it from a user's.
+#[doc(hidden)]
+pub const UCX_TLS: &str = "^ud,ud_verbs:aux,rc_verbs:aux,sm";

@@ -16,6 +16,7 @@ mod paths;
 mod signals;
 mod store;
 mod tools;
+mod ucx;
 
 use std::panic;
 
@@ -35,6 +36,7 @@ extern "C" fn start() {
     // Read now, as the program may clear its environment.
     if crate::run().is_some() {
         tools::restart_with_options();
+        ucx::spare_old_release();
     }
     masks::unblock_doorbells();
     fork::watch();

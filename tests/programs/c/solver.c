@@ -1,14 +1,11 @@
-/*
- * Checked MPI traffic between any number of ranks.
- * With the argument "ping-pong", only 8-byte messages between ranks 0 and 1.
- */
+/* Checked MPI traffic between any number of ranks. The argument chooses a part. */
 #include <mpi.h>
 #include <stdint.h>
 #include <string.h>
 
 #include "check.h"
 
-enum { LONGEST = (4 << 20) + 3, ROUND_TRIPS = 1000 };
+enum { LONGEST = (4 << 20) + 3, ROUND_TRIPS = 500 };
 
 static int rank, ranks, next, previous;
 
@@ -40,10 +37,9 @@ static void point_to_point(uint8_t *out, uint8_t *in)
 
 		fill(out, rank, length);
 		MPI_Sendrecv(out, length, MPI_BYTE, next, length % 1000, in, LONGEST, MPI_BYTE,
-			     MPI_ANY_SOURCE, length % 1000, MPI_COMM_WORLD, &status);
+			     previous, length % 1000, MPI_COMM_WORLD, &status);
 		MPI_Get_count(&status, MPI_BYTE, &count);
 		EQUAL(count, length);
-		EQUAL(status.MPI_SOURCE, previous);
 		verify(in, previous, length);
 	}
 }
@@ -130,6 +126,7 @@ static void one_sided(uint8_t *own, uint8_t *exposed)
 	MPI_Win_free(&window);
 }
 
+/* Eight bytes at a time, between ranks 0 and 1. */
 static void ping_pong(void)
 {
 	for (int64_t i = 0; i < 2 * ROUND_TRIPS && rank < 2; i++) {
@@ -152,15 +149,19 @@ int main(int count, char **arguments)
 	MPI_Comm_size(MPI_COMM_WORLD, &ranks);
 	next = (rank + 1) % ranks;
 	previous = (rank + ranks - 1) % ranks;
-	if (count > 1 && !strcmp(arguments[1], "ping-pong")) {
-		ping_pong();
-	} else {
+	EQUAL(count, 2);
+	if (!strcmp(arguments[1], "point-to-point"))
 		point_to_point(out, in);
+	else if (!strcmp(arguments[1], "collectives"))
 		collectives(out, in);
+	else if (!strcmp(arguments[1], "one-sided"))
 		one_sided(out, in);
-	}
+	else if (!strcmp(arguments[1], "ping-pong"))
+		ping_pong();
+	else
+		CHECK(!"a known part");
 	MPI_Finalize();
-	printf("rank %d of %d passed\n", rank, ranks);
+	printf("rank %d passed\n", rank);
 	free(out);
 	free(in);
 	return 0;

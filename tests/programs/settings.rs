@@ -1,0 +1,108 @@
+//! What `qedr-rs run` sets for middleware, and what `qedr-rs env` prints.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use qedr_tests::release_directory;
+
+use crate::compile::output_of;
+
+type Variables = BTreeMap<String, String>;
+
+/// An outer run plays a machine with a card, and keeps its own settings to itself.
+const ON_A_CARD: &str = r#""$0" run --emulate sh -c '
+    for name in $OTHERS; do mkdir "$SYSFS_PATH/class/infiniband/$name"; done
+    exec env -i PATH="$PATH" LD_PRELOAD="$LD_PRELOAD" SYSFS_PATH="$SYSFS_PATH" \
+        QEDR_EMU_DIR="$QEDR_EMU_DIR" $OWN "$@"' -"#;
+const ANYWHERE: &str = "env $OWN";
+
+struct Case {
+    machine: &'static str,
+    flag: &'static str,
+    /// The user's own assignments.
+    own: &'static str,
+    other_nics: &'static str,
+}
+
+const EMULATOR: Case = Case { machine: ANYWHERE, flag: "--emulate", own: "", other_nics: "" };
+const CARD: Case = Case { machine: ON_A_CARD, flag: "", own: "", other_nics: "" };
+
+impl Case {
+    fn output(&self, command: &str) -> String {
+        let mut shell = Command::new("sh");
+        shell.env_clear().env("PATH", "/usr/bin:/bin");
+        shell.env("OWN", self.own).env("OTHERS", self.other_nics);
+        shell.args(["-c", &format!("{} {command}", self.machine)]);
+        output_of(shell.arg(release_directory().join("qedr-rs")))
+    }
+
+    /// What a program finds, which must be the same under `run` as after `env`.
+    fn settings(&self) -> Variables {
+        let Self { flag, .. } = self;
+        let [run, env] = [
+            format!(r#""$0" run {flag} env"#),
+            format!(r#"sh -ec 'script=$("$0" env {flag}); eval "$script"; env' "$0""#),
+        ]
+        .map(|command| {
+            let prefixes = ["UCX_", "FI_", "OMPI_", "MPIR_", "MPICH_"];
+            let output = self.output(&command);
+            let all = output.lines().filter_map(|line| line.split_once('='));
+            all.filter(|(name, _)| prefixes.iter().any(|prefix| name.starts_with(prefix)))
+                .map(|(name, value)| (name.into(), value.into()))
+                .collect::<Variables>()
+        });
+        assert_eq!(run, env);
+        run
+    }
+}
+
+#[test]
+fn shared_memory_and_memory_hooks_go_only_on_the_emulator() {
+    let (card, emulator) = (CARD.settings(), EMULATOR.settings());
+    assert_eq!(card["UCX_IB_GID_INDEX"], "0");
+    assert_eq!(card["UCX_TLS"], "^ud,ud_verbs:aux,rc_verbs:aux");
+    assert_eq!(emulator["UCX_TLS"], format!("{},sm", card["UCX_TLS"]));
+    let added: Vec<_> = emulator.keys().filter(|name| !card.contains_key(*name)).collect();
+    let hooks_and_shared_memory = [
+        "FI_MR_CACHE_MONITOR",
+        "MPIR_CVAR_NOLOCAL",
+        "OMPI_MCA_memory",
+        "OMPI_MCA_osc_sm_priority",
+        "UCX_MEM_MMAP_HOOK_MODE",
+    ];
+    assert_eq!(added, hooks_and_shared_memory);
+}
+
+#[test]
+fn the_users_variables_stand() {
+    let own = "UCX_TLS=tcp OMPI_MCA_memory= UCX_GID_INDEX=1 MPICH_NOLOCAL=0";
+    for case in [Case { own, ..EMULATOR }, Case { own, ..CARD }] {
+        let settings = case.settings();
+        for (name, value) in own.split(' ').filter_map(|each| each.split_once('=')) {
+            assert_eq!(settings[name], value);
+        }
+        // Each of these would take precedence over one of the user's, or hide a typing error.
+        for name in ["UCX_IB_GID_INDEX", "MPIR_CVAR_NOLOCAL", "UCX_WARN_UNUSED_ENV_VARS"] {
+            assert!(!settings.contains_key(name), "{settings:#?}");
+        }
+        assert_eq!(settings["UCX_RC_VERBS_TX_MIN_SGE"], "4");
+    }
+}
+
+#[test]
+fn beside_another_vendors_nic_nothing_is_narrowed() {
+    let mixed = Case { other_nics: "mlx5_0", ..CARD };
+    let names: Vec<_> = mixed.settings().into_keys().collect();
+    assert_eq!(names, ["UCX_RC_VERBS_TX_MIN_SGE", "UCX_WARN_UNUSED_ENV_VARS"]);
+    assert!(mixed.output(r#""$0" env"#).contains("mlx5_0"));
+}
+
+#[test]
+fn each_assignment_follows_its_reason() {
+    let script = EMULATOR.output(r#""$0" env --emulate"#);
+    let lines: Vec<_> = script.lines().collect();
+    assert_eq!(lines.len(), 2 * EMULATOR.settings().len());
+    for pair in lines.chunks(2) {
+        assert!(pair[0].starts_with("# ") && pair[1].starts_with("export "), "{pair:?}");
+    }
+}
