@@ -1,6 +1,7 @@
 //! Why a verb was refused.
 
-use std::{fmt, io};
+use std::collections::TryReserveError;
+use std::io;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -12,6 +13,8 @@ pub struct Error {
 }
 
 impl Error {
+    pub const OUT_OF_MEMORY: Self = Self::no_memory("out of memory");
+
     pub const fn invalid(reason: &'static str) -> Self {
         Self { errno: libc::EINVAL, reason }
     }
@@ -29,16 +32,16 @@ impl Error {
         let errno = io::Error::last_os_error().raw_os_error().filter(|errno| *errno > 0);
         Self { errno: errno.unwrap_or(libc::EIO), reason }
     }
+}
 
-    pub fn unless(self, allowed: bool) -> Result<()> {
-        if allowed { Ok(()) } else { Err(self) }
+impl From<TryReserveError> for Error {
+    fn from(_: TryReserveError) -> Self {
+        Self::OUT_OF_MEMORY
     }
 }
 
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.reason, io::Error::from_raw_os_error(self.errno))
-    }
+pub fn require(condition: bool, otherwise: Error) -> Result<()> {
+    if condition { Ok(()) } else { Err(otherwise) }
 }
 
 /// The data path's [`Error`], small enough for a register.
@@ -56,6 +59,7 @@ pub enum Refusal {
     InlineNotAllowed,
     MessageTooLong,
     OutOfOrder,
+    InsideBatch,
 }
 
 impl From<Refusal> for Error {
@@ -73,6 +77,7 @@ impl From<Refusal> for Error {
             Refusal::InlineNotAllowed => "only sends and writes take inline data",
             Refusal::MessageTooLong => "the message is 2 GiB or more",
             Refusal::OutOfOrder => "ibv_wr_* calls out of order",
+            Refusal::InsideBatch => "this thread has a batch open on the QP",
         })
     }
 }

@@ -1,25 +1,26 @@
 //! A libibverbs provider for QLogic/Marvell FastLinQ NICs.
 //!
 //! libibverbs loads the library, and a constructor registers it: no symbol is exported. The public
-//! items are internal, and public only so that tests and fuzzers can drive the data path without
+//! items are internal, and public only so that tests and fuzzers can drive the queues without
 //! libibverbs.
 //!
-//! - [`ffi`] is the C boundary.
-//! - [`queue`] is the data path, in safe code.
-//! - [`dma`] and [`mmio`] are the memory and the registers that it shares with the NIC.
+//! Each layer uses only those below it:
+//!
+//! - `loader` finds libibverbs' private layout, and registers.
+//! - [`verbs`] has the C entry points.
+//! - [`queue`] is what a queue does, in safe code.
+//! - [`hw`] has the pages, rings, doorbells, barriers and locks.
 
 // The data path has no `catch_unwind`, so it must have nothing to catch.
 #![cfg_attr(not(test), deny(clippy::indexing_slicing, clippy::panic))]
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used))]
 
-#[allow(unsafe_code)]
-pub mod dma;
 pub mod error;
 #[allow(unsafe_code)]
-pub mod ffi;
-mod log;
+pub mod hw;
 #[allow(unsafe_code)]
-pub mod mmio;
+mod loader;
+#[forbid(unsafe_code)]
 pub mod queue;
-mod settings;
-pub mod sync;
+#[allow(unsafe_code)]
+pub mod verbs;

@@ -4,8 +4,9 @@
 use arbitrary::Arbitrary;
 use qedr_rig::device::Settings;
 use qedr_rig::request::{Receive, Send};
+use qedr_rig::step::{Aim, Interface, Step};
 use qedr_rig::wire::Cqe;
-use qedr_rig::world::{Aim, Interface, Step, World};
+use qedr_rig::world::World;
 
 #[derive(Arbitrary, Debug)]
 enum Event {

@@ -128,11 +128,13 @@ macro_rules! functions {
             /// # Safety
             /// `find` must answer from a libibverbs whose number is in [`PRIVATE_ABIS`].
             pub unsafe fn resolve(
-                find: impl Fn(&str, Option<&CStr>) -> Option<NonNull<c_void>>,
+                find: impl Fn(&CStr, Option<&CStr>) -> Option<NonNull<c_void>>,
             ) -> Option<Self> {
                 Some(Self {$(
                     $name: {
-                        let address = find(stringify!($name), None $(.or(Some($version)))?)?;
+                        let name = concat!(stringify!($name), "\0").as_bytes();
+                        let name = CStr::from_bytes_with_nul(name).ok()?;
+                        let address = find(name, None $(.or(Some($version)))?)?;
                         // SAFETY: the function has this signature in all those releases.
                         unsafe { core::mem::transmute_copy(&address) }
                     },

@@ -3,14 +3,13 @@
 //! A request arrives in pieces, in any order, so it is drafted here and staged when the next one
 //! starts. The first error sticks, and then nothing is posted.
 
-use qedr_hsi::{MAX_INLINE_ROCE, MAX_SGES, RdmaSqReqType};
+use qedr_hsi::{MAX_INLINE_ROCE, MAX_SGES};
 use rdma_core_sys::verbs::ibv_sge;
 
-use super::request::{Operation, Payload, Request, refuse};
-use super::send::Posting;
-use crate::dma::shuffle::Shuffle;
+use super::request::{Opcode, Operation, Payload, Request, refuse};
+use super::send::{Mark, Sender};
 use crate::error::Refusal;
-use crate::sync::Sharing;
+use crate::hw::shuffle::Shuffle;
 
 /// A request with its own copy of the payload, which the caller may reuse at once.
 pub struct Draft {
@@ -48,13 +47,13 @@ impl Draft {
     fn encode<R>(&self, mut work: impl FnMut(&Request, Payload) -> R) -> R {
         let Request { wr_id, flags, remote_srq, .. } = self.request;
         let request = |operation| Request { wr_id, operation, flags, remote_srq };
-        let (kind, remote) = (self.request.operation.kind, self.request.operation.remote);
+        let (opcode, remote) = (self.request.operation.opcode, self.request.operation.remote);
         let (sge, data) = (Payload::Sges(&self.sges[..1]), Payload::Inline(self.data()));
-        match (kind, self.is_inline, self.length) {
-            (RdmaSqReqType::RDMA_WR, false, 1) => work(&request(Operation::write(remote)), sge),
-            (RdmaSqReqType::RDMA_WR, true, _) => work(&request(Operation::write(remote)), data),
-            (RdmaSqReqType::SEND, false, 1) => work(&request(Operation::send()), sge),
-            (RdmaSqReqType::SEND, true, _) => work(&request(Operation::send()), data),
+        match (opcode, self.is_inline, self.length) {
+            (Opcode::Write, false, 1) => work(&request(Operation::write(remote)), sge),
+            (Opcode::Write, true, _) => work(&request(Operation::write(remote)), data),
+            (Opcode::Send, false, 1) => work(&request(Operation::send()), sge),
+            (Opcode::Send, true, _) => work(&request(Operation::send()), data),
             _ => work(&self.request, self.payload()),
         }
     }
@@ -103,26 +102,26 @@ pub fn gather<'a, 'b>(
 }
 
 #[derive(Default)]
-pub struct Batch<'a> {
-    /// Present from start to end.
-    posting: Option<Posting<'a>>,
-    error: Option<Refusal>,
+pub struct Batch {
     requests: usize,
+    error: Option<Refusal>,
+    /// Where the queue ended, once a request has been staged.
+    start: Option<Mark>,
     /// The first is kept to the end, when it may go by DPM.
     first: Draft,
     later: Draft,
 }
 
-impl<'a> Batch<'a> {
-    /// `posting` comes from `SendQueue::begin`, whose lock also guards this batch.
-    #[inline(always)]
-    pub fn start(&mut self, posting: Posting<'a>) {
-        (self.posting, self.error, self.requests) = (Some(posting), None, 0);
-    }
-
+impl Batch {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.requests == 0
+    }
+
+    /// Whether [`stage_latest`](Self::stage_latest) must come before [`complete`](Self::complete).
+    #[inline(always)]
+    pub fn is_list(&self) -> bool {
+        self.requests > 1
     }
 
     /// The request before this one, if any, must have been staged.
@@ -137,14 +136,14 @@ impl<'a> Batch<'a> {
     #[inline(always)]
     pub fn edit(&mut self, change: impl FnOnce(&mut Draft) -> Result<(), Refusal>) {
         let outcome =
-            if self.requests > 0 { change(self.latest()) } else { Err(Refusal::OutOfOrder) };
+            if self.requests > 0 { change(self.latest()) } else { refuse(Refusal::OutOfOrder) };
         if let Err(refusal) = outcome {
             self.fail(refusal);
         }
     }
 
-    #[cold]
-    fn fail(&mut self, refusal: Refusal) {
+    #[inline(always)]
+    pub fn fail(&mut self, refusal: Refusal) {
         self.error.get_or_insert(refusal);
     }
 
@@ -153,49 +152,54 @@ impl<'a> Batch<'a> {
         if self.requests > 1 { &mut self.later } else { &mut self.first }
     }
 
+    /// The queue's room is as it is now: the program may have polled since the batch started.
     #[inline(always)]
-    pub fn stage_latest(&mut self, shuffle: impl Shuffle) {
-        let draft = if self.requests > 1 { &self.later } else { &self.first };
-        if let (Some(posting), None) = (&mut self.posting, self.error) {
+    pub fn stage_latest(&mut self, sender: &mut Sender, shuffle: impl Shuffle) {
+        if self.error.is_none() {
+            self.start.get_or_insert_with(|| sender.mark());
+            let draft = if self.requests > 1 { &self.later } else { &self.first };
             let outcome = draft.encode(
                 #[inline(always)]
-                |request, payload| posting.stage(request, payload, shuffle),
+                |request, payload| sender.staging().stage(request, payload, shuffle),
             );
             self.error = outcome.err();
         }
     }
 
-    #[inline(always)]
-    pub fn abort(&mut self) {
-        self.posting = None;
+    /// The QP was reset, and its ring with it.
+    pub(super) fn lose_requests(&mut self) {
+        self.start = None;
+        if !self.is_empty() {
+            self.fail(Refusal::WrongState);
+        }
     }
 
-    /// Whether [`stage_latest`](Self::stage_latest) must come before [`complete`](Self::complete).
-    #[inline(always)]
-    pub fn is_list(&self) -> bool {
-        self.requests > 1
+    pub fn abort(&mut self, sender: &mut Sender) {
+        if let Some(start) = self.start.take() {
+            sender.go_back_to(start);
+        }
+        (self.requests, self.error) = (0, None);
     }
 
     /// Ends the batch, and posts all of it or nothing.
     #[inline(always)]
-    pub fn complete(&mut self, shuffle: impl Shuffle, sharing: Sharing) -> Result<(), Refusal> {
-        let first = &self.first;
-        let outcome = match (&mut self.posting, self.error) {
-            (None, _) => refuse(Refusal::OutOfOrder),
-            (_, Some(refusal)) => refuse(refusal),
-            (Some(posting), None) if self.requests == 1 => first.encode(
+    pub fn complete(&mut self, sender: &mut Sender, shuffle: impl Shuffle) -> Result<(), Refusal> {
+        if let Some(refusal) = self.error {
+            self.abort(sender);
+            return refuse(refusal);
+        }
+        if std::mem::take(&mut self.requests) == 1 {
+            return self.first.encode(
                 #[inline(always)]
-                |request, payload| posting.post_alone(request, payload, shuffle, sharing),
-            ),
-            (Some(posting), None) => {
-                match posting.wants_head() {
-                    true => posting.post_with_head(&first.request, first.payload()),
-                    false => posting.post(),
-                }
-                Ok(())
+                |request, payload| sender.post_alone(request, payload, shuffle),
+            );
+        }
+        match self.start.take() {
+            Some(start) if sender.wants_head() => {
+                sender.post_with_head(start, &self.first.request, self.first.payload());
             }
-        };
-        self.abort();
-        outcome
+            _ => sender.post_staged(),
+        }
+        Ok(())
     }
 }

@@ -3,8 +3,8 @@
 use qedr_hsi::ELEMENT_BYTES;
 use zerocopy::transmute;
 
-use crate::dma::RingWriter;
-use crate::dma::shuffle::Shuffle;
+use crate::hw::ring::RingWriter;
+use crate::hw::shuffle::Shuffle;
 
 /// Writes `data` with each 8-byte word reversed, and zeros to the end of its last element.
 #[inline(always)]

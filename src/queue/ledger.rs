@@ -1,158 +1,154 @@
-//! What a poller needs to know of the requests in a queue. It is private: nothing that the NIC can
-//! write is trusted to say which requests exist.
-
-use std::sync::Arc;
+//! What a poster and a poller share: the counts of a queue, and what each completion will say. It
+//! is private, because nothing that the NIC can write is trusted to say which requests exist.
 
 use qedr_hsi::RdmaSqWqeFlags;
 use rdma_core_sys::verbs::ibv_wc_opcode;
 
-use crate::dma::{Cycle, CycleView};
 use crate::error::{Refusal, Result};
-use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use crate::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64};
+use crate::hw::cpu::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use crate::hw::cpu::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64};
+use crate::hw::cpu::unlikely;
+use crate::hw::heap::Shared;
 
-/// One poster and one poller at a time. Counts wrap as the NIC's do.
-pub struct Ledger<Entry> {
-    posted: AtomicU16,
+/// An SQ's or an RQ's, from one RESET to the next.
+pub type Ledger<Entry> = Shared<Counts, Entry>;
+
+pub fn new_ledger<Entry: Default>(depth: u16) -> Result<Ledger<Entry>> {
+    Shared::with_items(Counts::default(), depth)
+}
+
+/// The NIC's counts are the low 16 bits of these.
+#[derive(Default)]
+pub struct Counts {
+    posted: AtomicU64,
+    /// The furthest that a CQE is known to reach, polled or not. It may be far behind `completed`,
+    /// so it is too wide to wrap.
+    finished: AtomicU64,
     completed: AtomicU16,
-    pub qp_num: u32,
-    entries: Cycle<Entry>,
+    /// The queue was reset or destroyed, so its CQEs complete nothing.
+    pub is_retired: AtomicBool,
+    /// Its CQ has been asked to flush it, and has not yet.
+    pub awaits_flush: AtomicBool,
 }
 
-impl<Entry: Default> Ledger<Entry> {
-    pub fn new(depth: u16, qp_num: u32) -> Result<Arc<Self>> {
-        let entries = Cycle::new(depth)?;
-        let [posted, completed] = [0, 0].map(AtomicU16::new);
-        Ok(Arc::new(Self { posted, completed, qp_num, entries }))
-    }
-}
-
-impl<Entry> Ledger<Entry> {
+impl Counts {
     #[inline(always)]
-    pub fn entries(&self) -> Entries<'_, Entry> {
-        Entries { slots: self.entries.view(), qp_num: self.qp_num }
-    }
-
-    /// For the poster: requests posted, and requests completed.
-    #[inline(always)]
-    pub fn counts_for_poster(&self) -> (u16, u16) {
-        (self.posted.load(Relaxed), self.completed.load(Acquire))
-    }
-
-    /// For the poller: the same.
-    #[inline(always)]
-    pub fn counts_for_poller(&self) -> (u16, u16) {
-        (self.posted(), self.completed())
-    }
-
-    #[inline(always)]
-    pub fn completed(&self) -> u16 {
-        self.completed.load(Relaxed)
-    }
-
-    #[inline(always)]
-    pub fn posted(&self) -> u16 {
+    pub fn posted(&self) -> u64 {
         self.posted.load(Acquire)
     }
 
     /// Hands entries to the poller. This must come before the NIC hears of them.
     #[inline(always)]
-    pub fn set_posted(&self, count: u16) {
+    pub fn set_posted(&self, count: u64) {
         self.posted.store(count, Release);
     }
 
-    /// Hands entries back to the poster.
+    #[inline(always)]
+    pub fn completed(&self) -> u16 {
+        self.completed.load(Acquire)
+    }
+
+    /// Hands entries back to the poster. The NIC must already know that the CQ has room for them.
     #[inline(always)]
     pub fn set_completed(&self, count: u16) {
         self.completed.store(count, Release);
     }
 
-    /// Both the poster and the poller must be kept out.
-    pub fn clear(&self) {
-        self.set_posted(0);
-        self.set_completed(0);
-    }
-}
-
-/// A ledger's entries, in a form that stays in registers through a loop.
-pub struct Entries<'a, Entry> {
-    slots: CycleView<'a, Entry>,
-    pub qp_num: u32,
-}
-
-impl<'a, Entry> Entries<'a, Entry> {
-    /// The entry of the request that has `count` before it.
     #[inline(always)]
-    pub fn at(&self, count: u16) -> &'a Entry {
-        self.slots.at(count)
-    }
-}
-
-/// How many requests a queue admits: its depth, or none while the QP's state forbids posting.
-pub struct Admission {
-    is_open: AtomicBool,
-    depth: u16,
-}
-
-impl Admission {
-    pub fn closed(depth: u16) -> Self {
-        Self { is_open: AtomicBool::new(false), depth }
+    pub fn finished(&self) -> u64 {
+        self.finished.load(Acquire)
     }
 
-    pub fn set_open(&self, open: bool) {
-        self.is_open.store(open, Relaxed);
-    }
-
-    /// The count at which the queue is full, given the poster's counts.
+    /// Whether a CQE's count `end` is that of a request after the first `completed`.
     #[inline(always)]
-    pub fn full_at(&self, (posted, completed): (u16, u16)) -> u16 {
-        if self.is_open.load(Relaxed) { completed.wrapping_add(self.depth) } else { posted }
+    pub fn is_outstanding(&self, end: u16, completed: u16) -> bool {
+        end.wrapping_sub(completed).wrapping_sub(1) < (self.posted() as u16).wrapping_sub(completed)
     }
 
-    /// Refuses the request that has `count` before it, if that is where the queue is full.
+    /// A CQE has shown that the NIC is done with requests up to `end`, which is outstanding.
     #[inline(always)]
-    pub fn admit(&self, count: u16, full_at: u16) -> std::result::Result<(), Refusal> {
-        if count == full_at {
-            super::unlikely();
-            let is_open = self.is_open.load(Relaxed);
-            return Err(if is_open { Refusal::Full } else { Refusal::WrongState });
-        }
-        Ok(())
+    pub fn note_finished(&self, end: u16) {
+        let posted = self.posted();
+        let finished = posted.wrapping_sub((posted as u16).wrapping_sub(end).into());
+        self.finished.store(finished.max(self.finished.load(Relaxed)), Release);
     }
 }
 
 /// What a send's completion will say.
-#[derive(Clone, Copy)]
-pub struct Sent {
-    pub wr_id: u64,
-    pub length: u32,
-    pub opcode: ibv_wc_opcode,
-}
-
 #[derive(Default)]
 pub struct SendEntry {
     wr_id: AtomicU64,
-    /// From the lowest bits: the length, a byte of opcode, and the WQE's flags.
     summary: AtomicU64,
+}
+
+/// From the lowest bits: the length, a byte of opcode, the WQE's flags as the program asked for
+/// them, and two of our own.
+#[derive(Clone, Copy)]
+pub struct Summary(u64);
+
+impl Summary {
+    /// The WQE asks for a CQE that the program did not.
+    const ADDED_SIGNAL: u64 = 1 << 48;
+    /// The CQ still keeps a slot for that CQE.
+    const HOLDS_SLOT: u64 = 1 << 49;
+
+    #[inline(always)]
+    pub fn new(length: u32, opcode: ibv_wc_opcode, flags: RdmaSqWqeFlags, added: bool) -> Self {
+        let added = if added { Self::ADDED_SIGNAL | Self::HOLDS_SLOT } else { 0 };
+        Self(u64::from(length) | u64::from(opcode | u32::from(flags.bits()) << 8) << 32 | added)
+    }
+
+    #[inline(always)]
+    pub fn length(self) -> u32 {
+        self.0 as u32
+    }
+
+    #[inline(always)]
+    pub fn opcode(self) -> ibv_wc_opcode {
+        ((self.0 >> 32) as u8).into()
+    }
+
+    #[inline(always)]
+    pub fn is_signalled(self) -> bool {
+        RdmaSqWqeFlags::from_bits((self.0 >> 40) as u8).comp_flg()
+    }
+
+    #[inline(always)]
+    pub fn has_added_signal(self) -> bool {
+        self.0 & Self::ADDED_SIGNAL != 0
+    }
+
+    #[inline(always)]
+    pub fn holds_slot(self) -> bool {
+        self.0 & Self::HOLDS_SLOT != 0
+    }
 }
 
 impl SendEntry {
     #[inline(always)]
-    pub fn set(&self, sent: Sent, flags: RdmaSqWqeFlags) {
-        let high = sent.opcode | u32::from(flags.bits()) << 8;
-        self.wr_id.store(sent.wr_id, Relaxed);
-        self.summary.store(u64::from(sent.length) | u64::from(high) << 32, Relaxed);
+    pub fn set(&self, wr_id: u64, summary: Summary) {
+        self.wr_id.store(wr_id, Relaxed);
+        self.summary.store(summary.0, Relaxed);
     }
 
-    /// `None` if the request was not signalled and has not `failed`.
     #[inline(always)]
-    pub fn to_report(&self, failed: bool) -> Option<Sent> {
-        let summary = self.summary.load(Relaxed);
-        (failed || RdmaSqWqeFlags::from_bits((summary >> 40) as u8).comp_flg()).then(|| Sent {
-            wr_id: self.wr_id.load(Relaxed),
-            length: summary as u32,
-            opcode: u32::from((summary >> 32) as u8),
-        })
+    pub fn wr_id(&self) -> u64 {
+        self.wr_id.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn summary(&self) -> Summary {
+        Summary(self.summary.load(Relaxed))
+    }
+
+    /// Gives up the CQ slot of an added signal, and returns how many that was: one, at most once.
+    #[inline(always)]
+    pub fn give_up_slot(&self) -> u32 {
+        let summary = self.summary();
+        if summary.holds_slot() {
+            self.summary.store(summary.0 & !Summary::HOLDS_SLOT, Relaxed);
+        }
+        summary.holds_slot().into()
     }
 }
 
@@ -161,12 +157,17 @@ pub type ReceiveEntry = AtomicU64;
 
 /// An SRQ needs no entries, as its CQEs carry the `wr_id`. It has a poller for each CQ.
 #[derive(Default)]
-pub struct SharedLedger {
+pub struct SrqCounts {
     pub posted: AtomicU32,
     pub completed: AtomicU32,
 }
 
-impl SharedLedger {
+impl SrqCounts {
+    pub fn outstanding(&self) -> u32 {
+        let completed = self.completed.load(Acquire);
+        self.posted.load(Acquire).wrapping_sub(completed)
+    }
+
     /// Counts up to `wanted` completions, as far as receives are outstanding. Returns how many.
     #[inline(always)]
     pub fn complete(&self, wanted: u32) -> u32 {
@@ -178,4 +179,44 @@ impl SharedLedger {
         });
         counted
     }
+}
+
+/// A QP that receives from an SRQ, or an XRC SRQ itself.
+pub struct SrqUser {
+    pub srq: Shared<SrqCounts>,
+    pub is_retired: AtomicBool,
+}
+
+impl SrqUser {
+    pub fn of(srq: &Shared<SrqCounts>) -> Result<Shared<Self>> {
+        Shared::new(Self { srq: srq.clone(), is_retired: AtomicBool::new(false) })
+    }
+}
+
+/// What an SQ or an RQ does with a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QueueState {
+    /// Refuses it.
+    Closed,
+    /// Gives it to the NIC.
+    Open,
+    /// Completes it with a flush error. The QP is in ERR, and the firmware never knew this queue.
+    Flushing,
+}
+
+impl QueueState {
+    /// How many requests a queue of `depth` admits.
+    pub fn admits(self, depth: u16) -> u16 {
+        if self == Self::Closed { 0 } else { depth }
+    }
+}
+
+/// Refuses a request if `outstanding` ones are all that the queue `admits`.
+#[inline(always)]
+pub fn admit(outstanding: u16, admits: u16) -> std::result::Result<(), Refusal> {
+    if outstanding >= admits {
+        unlikely();
+        return Err(if admits == 0 { Refusal::WrongState } else { Refusal::Full });
+    }
+    Ok(())
 }

@@ -1,24 +1,20 @@
-//! The data path. Nothing here allocates or makes a system call once a queue exists.
+//! What a queue does: check, encode, choose a doorbell, decode, complete. Posting and polling
+//! neither allocate nor make a system call.
 //!
-//! A poster holds its queue's lock and a poller its CQ's. They meet only in a [`ledger`].
+//! A poster holds its queue's lock and a poller its CQ's. They meet in a `ledger`.
 
 pub mod batch;
-pub mod completion;
-mod decode;
-mod dpm;
+pub mod counts;
+pub mod cq;
 mod inline;
 mod ledger;
 pub mod pair;
-mod poll;
 pub mod receive;
 pub mod request;
 pub mod send;
+pub mod send_queue;
 pub mod shared_receive;
+mod wqe;
 
 /// The NIC counts requests in 16 bits, so half that range can be told apart.
 pub const MAX_DEPTH: u16 = 32767;
-
-/// Marks the branch that calls it as rare.
-#[cold]
-#[inline(always)]
-pub(crate) fn unlikely() {}

@@ -1,51 +1,40 @@
 //! A queue pair: its queues, their places in its CQs, and its state.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use rdma_core_sys::verbs::*;
 
-use super::completion::CompletionQueue;
-use super::decode::{Handle, Source, SrqUser};
-use super::ledger::SharedLedger;
-use super::receive::ReceiveQueue;
-use super::send::SendQueue;
+use super::cq::{CompletionQueue, Handle, Membership, Queue};
+use super::ledger::{QueueState, SrqUser, new_ledger};
+use super::receive::{ReceiveSetup, Receiver};
+use super::send::{SendSetup, Sender};
+use super::send_queue::SendQueue;
 use super::shared_receive::SharedReceiveQueue;
 use crate::error::Result;
+use crate::hw::heap::Shared;
+use crate::hw::lock::{Lock, Users};
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 /// A QP's places in its CQs. They come first, as the kernel needs the handle to create the QP.
-pub struct Binding {
+pub struct Places {
     handle: Handle,
-    send_cq: Arc<CompletionQueue>,
-    receive_cq: Option<Arc<CompletionQueue>>,
-    srq: Option<Arc<SharedLedger>>,
+    send: Membership,
+    receive: Option<Membership>,
 }
 
-impl Binding {
+impl Places {
     pub fn new(
-        send_cq: &Arc<CompletionQueue>,
-        receive_cq: Option<&Arc<CompletionQueue>>,
-        srq: Option<&SharedReceiveQueue>,
+        send_cq: &Shared<CompletionQueue>,
+        receive_cq: Option<&Shared<CompletionQueue>>,
     ) -> Result<Self> {
         // Never 0, so that a zeroed CQE names no QP.
         let generation = GENERATION.fetch_add(1, Ordering::Relaxed) % u32::MAX + 1;
-        let send_index = send_cq.handles.tables().send.reserve()?;
-        let mut binding = Self {
-            handle: Handle::new(generation, send_index, 0),
-            send_cq: send_cq.clone(),
-            receive_cq: None,
-            srq: srq.map(|srq| srq.ledger.clone()),
-        };
-        if let Some(cq) = receive_cq {
-            let queues = cq.handles.tables();
-            let index =
-                if srq.is_some() { queues.shared.reserve() } else { queues.receive.reserve() };
-            binding.handle = Handle::new(generation, send_index, index?);
-            binding.receive_cq = Some(cq.clone());
-        }
-        Ok(binding)
+        let send = Membership::new(send_cq, None)?;
+        let receive = receive_cq.map(|cq| Membership::new(cq, None)).transpose()?;
+        let receive_index = receive.as_ref().map_or(0, Membership::index);
+        Ok(Self { handle: Handle::new(generation, send.index(), receive_index), send, receive })
     }
 
     /// What the NIC is to put in the QP's CQEs.
@@ -54,82 +43,151 @@ impl Binding {
     }
 }
 
-impl Drop for Binding {
-    fn drop(&mut self) {
-        let handle = self.handle;
-        {
-            let mut lookup = self.send_cq.handles.lock();
-            self.send_cq.purge(&lookup, |source| source == Source::Send(handle));
-            lookup.remove(|queues| &queues.send, handle.send_index());
-        }
-        if let Some(cq) = &self.receive_cq {
-            let mut lookup = cq.handles.lock();
-            if self.srq.is_some() {
-                cq.purge(&lookup, |source| source == Source::Shared(handle));
-                lookup.remove(|queues| &queues.shared, handle.receive_index());
-            } else {
-                cq.purge(&lookup, |source| source == Source::Receive(handle));
-                lookup.remove(|queues| &queues.receive, handle.receive_index());
-            }
-        }
-    }
+/// Where a QP's receives come from.
+pub enum ReceiveSource<'a> {
+    Own(ReceiveSetup),
+    Srq(&'a SharedReceiveQueue),
+    /// It is an XRC sender.
+    None,
 }
 
+/// What only control verbs use.
+struct Control {
+    places: Places,
+    qp_num: u32,
+    send_depth: u16,
+    receive_depth: Option<u16>,
+    state: ibv_qp_state,
+    /// The firmware learns of a QP's responder at RTR, and of its requester at RTS.
+    has_responder: bool,
+    has_requester: bool,
+}
+
+#[repr(C)]
 pub struct QueuePair {
     pub send: SendQueue,
     /// `None` for XRC, and with an SRQ.
-    pub receive: Option<ReceiveQueue>,
-    binding: Binding,
+    pub receive: Option<Lock<Receiver>>,
+    /// Held while the kernel changes the state, so that we follow its changes in order.
+    control: Mutex<Control>,
+}
+
+/// What `ibv_modify_qp` changes that the queues must follow.
+#[derive(Clone, Copy, Default)]
+pub struct Modification {
+    pub state: Option<ibv_qp_state>,
+    pub is_loopback: Option<bool>,
 }
 
 impl QueuePair {
     /// The QP starts in RESET.
-    pub fn new(binding: Binding, send: SendQueue, receive: Option<ReceiveQueue>) -> Result<Self> {
-        let handle = binding.handle;
-        let senders = &binding.send_cq.handles.tables().send;
-        senders.publish(handle.send_index(), handle.0, send.ledger.clone())?;
-        if let Some(cq) = &binding.receive_cq {
-            let (queues, index) = (cq.handles.tables(), handle.receive_index());
-            if let Some(srq) = &binding.srq {
-                let user = SrqUser { qp_num: send.ledger.qp_num, srq: srq.clone() };
-                queues.shared.publish(index, handle.0, Arc::new(user))?;
-            } else if let Some(receive) = &receive {
-                queues.receive.publish(index, handle.0, receive.ledger.clone())?;
-            }
+    pub fn new(
+        mut places: Places,
+        qp_num: u32,
+        send: SendSetup,
+        source: ReceiveSource,
+        users: Users,
+    ) -> Result<Self> {
+        let (send_depth, send_ledger) = (send.depth, new_ledger(send.depth)?);
+        let (mut receive, mut receive_depth) = (None, None);
+        if let Some(membership) = &mut places.receive {
+            let queue = match source {
+                ReceiveSource::Own(setup) => {
+                    let ledger = new_ledger(*receive_depth.insert(setup.depth))?;
+                    let home = (membership.cq.clone(), membership.place);
+                    receive = Some(Lock::new(Receiver::new(setup, ledger.clone(), home), users));
+                    Queue::Receive(ledger)
+                }
+                ReceiveSource::Srq(srq) => Queue::Srq(SrqUser::of(&srq.counts)?),
+                ReceiveSource::None => Queue::None,
+            };
+            membership.set_queue(places.handle, qp_num, queue);
         }
-        Ok(Self { send, receive, binding })
+        places.send.set_queue(places.handle, qp_num, Queue::Send(send_ledger.clone()));
+        let sender = Sender::new(send, send_ledger, (places.send.cq.clone(), places.send.place));
+        let control = Control {
+            places,
+            qp_num,
+            send_depth,
+            receive_depth,
+            state: IBV_QPS_RESET,
+            has_responder: false,
+            has_requester: false,
+        };
+        Ok(Self { send: SendQueue::new(sender, users), receive, control: Mutex::new(control) })
     }
 
-    /// Follows the kernel into `state`.
-    pub fn enter(&self, state: ibv_qp_state) {
-        // In ERR, requests are accepted and flushed.
-        self.send.set_open(matches!(state, IBV_QPS_RTS | IBV_QPS_SQD | IBV_QPS_ERR));
-        if let Some(receive) = &self.receive {
-            receive.set_open(state != IBV_QPS_RESET);
-            if state == IBV_QPS_RTR {
-                receive.ring_again();
+    /// Has `kernel` make a change, given the state before it, and follows. If anything fails,
+    /// nothing has changed.
+    pub fn modify(
+        &self,
+        change: Modification,
+        kernel: impl FnOnce(ibv_qp_state) -> Result<()>,
+    ) -> Result<()> {
+        // No holder leaves it half changed, so poison means nothing.
+        let mut control = self.control.lock().unwrap_or_else(PoisonError::into_inner);
+        match change.state.filter(|state| *state != control.state) {
+            Some(IBV_QPS_RESET) => self.reset(&mut control, kernel)?,
+            state => {
+                kernel(control.state)?;
+                state.inspect(|state| self.enter(&mut control, *state));
             }
         }
-        if state == IBV_QPS_RESET {
-            self.rewind();
+        if let Some(is_loopback) = change.is_loopback {
+            self.send.order(|orders| orders.is_loopback = is_loopback);
         }
+        Ok(())
+    }
+
+    fn enter(&self, control: &mut Control, state: ibv_qp_state) {
+        let was_receiving = control.has_responder;
+        control.state = state;
+        control.has_responder |= matches!(state, IBV_QPS_RTR | IBV_QPS_RTS);
+        control.has_requester |= state == IBV_QPS_RTS;
+        // In ERR, requests are accepted and flushed.
+        let in_error = |is_known| if is_known { QueueState::Open } else { QueueState::Flushing };
+        if let Some(receive) = self.receive.as_ref().filter(|_| !was_receiving) {
+            let mut receiver = receive.lock();
+            receiver.enter(in_error(control.has_responder || state != IBV_QPS_ERR));
+            if state == IBV_QPS_RTR {
+                receiver.ring_again();
+            }
+        }
+        self.send.order(|orders| {
+            orders.state = match state {
+                IBV_QPS_RTS | IBV_QPS_SQD => QueueState::Open,
+                IBV_QPS_ERR => in_error(control.has_requester),
+                _ => QueueState::Closed,
+            }
+        });
     }
 
     /// The NIC counts from zero again, so older CQEs would complete the wrong requests. Those of an
     /// SRQ hold no count, and stay: they give the program its buffers back.
-    ///
-    /// No queue's lock is held here, as a program may post while it polls, and poll while it posts.
-    fn rewind(&self) {
-        let Binding { handle, send_cq, receive_cq, .. } = &self.binding;
+    fn reset(
+        &self,
+        control: &mut Control,
+        kernel: impl FnOnce(ibv_qp_state) -> Result<()>,
+    ) -> Result<()> {
+        let Places { handle, send, receive } = &mut control.places;
+        let send_ledger = new_ledger(control.send_depth)?;
+        let receive_ledger = control.receive_depth.map(new_ledger).transpose()?;
+        [&*send].into_iter().chain(&*receive).try_for_each(Membership::prepare_to_change)?;
+        kernel(control.state)?;
+
+        (control.state, control.has_responder, control.has_requester) =
+            (IBV_QPS_RESET, false, false);
+        self.send.reset(send_ledger.clone());
+        send.set_queue(*handle, control.qp_num, Queue::Send(send_ledger));
+        if let (Some(queue), Some(membership), Some(ledger)) =
+            (&self.receive, receive, receive_ledger)
         {
-            let lookup = send_cq.handles.lock();
-            send_cq.purge(&lookup, |source| source == Source::Send(*handle));
-            self.send.rewind();
+            let mut receiver = queue.lock();
+            receiver.enter(QueueState::Closed);
+            receiver.restart(ledger.clone());
+            drop(receiver);
+            membership.set_queue(*handle, control.qp_num, Queue::Receive(ledger));
         }
-        if let (Some(cq), Some(receive)) = (receive_cq, &self.receive) {
-            let lookup = cq.handles.lock();
-            cq.purge(&lookup, |source| source == Source::Receive(*handle));
-            receive.rewind();
-        }
+        Ok(())
     }
 }

@@ -1,164 +1,351 @@
-//! The send queue, and the choice between its three doorbells.
+//! Posting sends, and the choice between the three doorbells: EDPM, LDPM and the plain one.
+//!
+//! A burst needs an idle queue: a CQE must have shown that every earlier request is finished.
+//! Programs that poll late or signal seldom would never get one, so a poster looks ahead in the CQ,
+//! and adds a signal of its own when no CQE is on its way.
 
-use std::sync::Arc;
+use qedr_hsi::{Le16, RdmaPwmVal16Data};
 
-use qedr_hsi::{Le16, MAX_SQ_WQE_ELEMENTS, RdmaPwmVal16Data};
+use super::counts::Count;
+use super::cq::{self, CompletionQueue, Place};
+use super::ledger::{Ledger, QueueState, SendEntry, Summary, admit};
+use super::request::{Payload, Request};
+pub use super::wqe::SendCaps;
+use super::wqe::Wqe;
+use crate::error::Refusal;
+use crate::hw::cpu::unlikely;
+use crate::hw::doorbell::Doorbell;
+use crate::hw::heap::{Items, Shared};
+use crate::hw::ring::{Ring, RingWriter};
+use crate::hw::shuffle::Shuffle;
+use crate::hw::window::Windows;
 
-pub use super::dpm::DpmOffer;
-use super::dpm::EdpmParams;
-use super::ledger::{Admission, Entries, Ledger, SendEntry};
-use super::request::{Encoding, Payload, Request, Rules, Wqe};
-use super::{dpm, inline};
-use crate::dma::shuffle::Shuffle;
-use crate::dma::{Ring, RingWriter};
-use crate::error::{self, Refusal};
-use crate::mmio::{Doorbell, Windows};
-use crate::sync::atomic::Ordering::Relaxed;
-use crate::sync::atomic::{AtomicU8, AtomicU32};
-use crate::sync::{Held, Sharing, SpinLock};
+/// The most data that each kind of burst may carry or name, if there is that kind.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DpmLimits {
+    pub edpm: Option<u16>,
+    pub ldpm: Option<u16>,
+}
 
 pub struct SendSetup {
-    /// From [`SendQueue::ring`], for the same depth.
+    /// With room for `depth` of the largest WQEs that `caps` allows.
     pub ring: Ring,
     pub depth: u16,
-    pub qp_num: u32,
     pub icid: u16,
     pub doorbell: Doorbell<RdmaPwmVal16Data>,
     pub windows: Windows,
-    pub rules: Rules,
-    pub dpm: DpmOffer,
+    pub caps: SendCaps,
+    pub dpm: DpmLimits,
     pub stock_doorbells: bool,
+    /// Whether to add to the process's [`Count`]s.
+    pub is_counted: bool,
 }
 
-pub struct SendQueue {
-    lock: SpinLock,
-    admission: Admission,
-    previous_size: AtomicU8,
+/// The end of the queue, with the requests that are staged but not yet announced.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tail {
+    count: u64,
+    /// The count after the last request that asked for a CQE.
+    awaited: u64,
+    last_size: u8,
+}
+
+/// In the order of use, so that a post touches few cache lines.
+#[repr(C)]
+pub struct Sender {
+    ledger: Ledger<SendEntry>,
+    tail: Tail,
+    caps: SendCaps,
+    admits: u16,
     icid: Le16,
-    encoding: Encoding,
     /// Payloads shorter than these may go by DPM, so zero turns a kind off.
-    edpm_below: AtomicU32,
-    ldpm_below: u32,
-    edpm_limit: Option<u16>,
-    edpm_params: EdpmParams,
+    edpm_below: u16,
+    ldpm_below: u16,
     stock_doorbells: bool,
-    ring: Ring,
-    pub(super) ledger: Arc<Ledger<SendEntry>>,
+    /// It is counted or flushing, so a doorbell is not just rung.
+    is_watched: bool,
     doorbell: Doorbell<RdmaPwmVal16Data>,
+    ring: Ring,
+    cq: Shared<CompletionQueue>,
     windows: Windows,
+    place: Place,
+    state: QueueState,
+    depth: u16,
+    dpm: DpmLimits,
+    is_loopback: bool,
+    is_counted: bool,
 }
 
-fn below(limit: Option<u16>) -> u32 {
-    limit.map_or(0, |limit| u32::from(limit) + 1)
-}
-
-impl SendQueue {
-    pub fn ring(depth: u16) -> error::Result<Ring> {
-        Ring::new(depth, MAX_SQ_WQE_ELEMENTS)
-    }
-
-    pub fn new(setup: SendSetup) -> error::Result<Self> {
-        let SendSetup { ring, depth, doorbell, windows, rules, mut dpm, .. } = setup;
-        // The format of an XRC EDPM is not known.
-        dpm.edpm_limit = dpm.edpm_limit.filter(|_| !rules.xrc);
-        let queue = Self {
-            lock: SpinLock::default(),
-            admission: Admission::closed(depth),
-            previous_size: AtomicU8::new(0),
-            icid: setup.icid.into(),
-            encoding: Encoding::new(rules),
-            edpm_below: AtomicU32::new(below(dpm.edpm_limit)),
-            ldpm_below: below(dpm.ldpm_limit),
-            edpm_limit: dpm.edpm_limit,
-            edpm_params: EdpmParams::new(dpm.always_ack),
-            stock_doorbells: setup.stock_doorbells,
-            ring,
-            ledger: Ledger::new(depth, setup.qp_num)?,
-            doorbell,
-            windows,
-        };
-        queue.rewind();
-        Ok(queue)
-    }
-
-    /// EDPM does not work between two QPs of one port.
-    pub fn set_loopback(&self, loopback: bool) {
-        self.edpm_below.store(below(self.edpm_limit.filter(|_| !loopback)), Relaxed);
-    }
-
-    pub(super) fn set_open(&self, open: bool) {
-        let _held = self.lock.lock(Sharing::Threads);
-        self.admission.set_open(open);
-    }
-
-    /// Starts again from nothing. The queue must be closed, and its CQ locked.
-    pub(super) fn rewind(&self) {
-        self.ring.rewind();
-        self.ledger.clear();
-        self.previous_size.store(0, Relaxed);
-        self.doorbell.record(self.producer(0));
-    }
-
-    #[inline(always)]
-    fn producer(&self, count: u16) -> RdmaPwmVal16Data {
-        RdmaPwmVal16Data { icid: self.icid, value: count.into() }
-    }
-
-    /// Posts one request, by the fastest doorbell that it can take.
+impl Sender {
+    /// Posts one request, when none is staged, by the fastest doorbell that it can take.
     #[inline(always)]
     pub fn post_alone(
-        &self,
+        &mut self,
         request: &Request,
         payload: Payload,
         shuffle: impl Shuffle,
-        sharing: Sharing,
     ) -> Result<(), Refusal> {
-        let wqe = Wqe::new(request, payload, &self.encoding)?;
-        let (_held, mut posting) = self.begin(sharing);
-        posting.post_wqe(&wqe, shuffle, sharing)
+        let mut wqe = Wqe::new(request, payload, &self.caps)?;
+        let (count, previous_size) = (self.tail.count, self.tail.last_size);
+        let outstanding = (count as u16).wrapping_sub(self.ledger.completed());
+        admit(outstanding, self.admits)?;
+
+        let (fits, asked) = (self.fits_a_burst(&wqe), wqe.flags);
+        let (mut is_idle, mut adds_signal) = (outstanding == 0, false);
+        if fits && (!asked.comp_flg() || !is_idle && self.may_have_finished()) {
+            (is_idle, adds_signal) = self.consult_cq(outstanding, asked.comp_flg());
+        }
+        let summary = Summary::new(wqe.message_length(), wqe.opcodes().1, asked, adds_signal);
+        self.ledger.items().at(count as u16).set(wqe.wr_id, summary);
+        wqe.flags = asked.with_comp_flg(asked.comp_flg() | adds_signal);
+        // Even for a burst: the NIC reads the ring if it aborts one.
+        wqe.write_to(&mut self.ring.writer(), previous_size, shuffle);
+        self.tail.push(&wqe);
+        self.ledger.set_posted(count + 1);
+
+        if !(fits && is_idle && self.burst(&wqe, count + 1, previous_size)) {
+            self.ring_doorbell(|sender| (sender.why_plain(&wqe, is_idle), 1));
+        }
+        Ok(())
     }
 
-    /// The lock must be held until the posting is done.
     #[inline(always)]
-    pub fn begin(&self, sharing: Sharing) -> (Held<'_>, Posting<'_>) {
-        let held = self.lock.lock(sharing);
-        let ledger = &*self.ledger;
-        let counts @ (posted, completed) = ledger.counts_for_poster();
-        let previous_size = self.previous_size.load(Relaxed);
-        let posting = Posting {
-            queue: self,
-            ledger,
-            entries: ledger.entries(),
-            ring: self.ring.writer(),
-            staged: posted,
-            last_size: previous_size,
-            posted,
-            full_at: self.admission.full_at(counts),
-            was_idle: posted == completed,
-            previous_size,
-        };
-        (held, posting)
+    fn fits_a_burst(&self, wqe: &Wqe) -> bool {
+        wqe.length
+            < match wqe.payload {
+                Payload::Inline(_) => self.edpm_below.into(),
+                Payload::Sges(_) => self.ldpm_below.into(),
+            }
+    }
+
+    /// Whether the CQ may show that a queue with outstanding requests is idle.
+    #[inline(always)]
+    fn may_have_finished(&self) -> bool {
+        let Tail { count, awaited, .. } = self.tail;
+        awaited == count && (self.ledger.finished() == count || self.cq.has_unseen())
+    }
+
+    /// Returns whether the queue is idle, and whether the next request is to add a signal.
+    #[cold]
+    #[inline(never)]
+    fn consult_cq(&self, outstanding: u16, is_signalled: bool) -> (bool, bool) {
+        if self.stock_doorbells {
+            return (outstanding == 0, false);
+        }
+        let Tail { count, awaited, .. } = self.tail;
+        let finished = || self.ledger.finished().max(count.wrapping_sub(outstanding.into()));
+        if finished() < awaited && self.cq.has_unseen() {
+            self.cq.look_ahead();
+        }
+        let finished = finished();
+        // With no other CQE on its way, an added signal's can stand for no completion of the
+        // program's, even if the NIC merges CQEs. So a reader may drop it at any time.
+        let adds_signal = !is_signalled && finished >= awaited && self.cq.lend_slot();
+        if adds_signal && self.is_counted {
+            Count::SignalsAdded.add(1);
+        }
+        (finished == count, adds_signal)
+    }
+
+    /// False if no window is free.
+    #[inline(always)]
+    fn burst(&mut self, wqe: &Wqe, count: u64, previous_size: u8) -> bool {
+        let (producer, caps) = (self.producer(count), self.caps);
+        let Some(window) = self.windows.open() else { return false };
+        self.doorbell.burst(
+            window,
+            producer,
+            #[inline(always)]
+            |burst| wqe.write_burst(burst, producer, previous_size, &caps),
+        );
+        if self.is_watched {
+            unlikely();
+            if let Payload::Inline(_) = wqe.payload { Count::Edpm } else { Count::Ldpm }.add(1);
+        }
+        true
+    }
+
+    /// `why` gives the reason for a plain doorbell, and how many sends it announces.
+    #[inline(always)]
+    fn ring_doorbell(&mut self, why: impl FnOnce(&Self) -> (Count, u64)) {
+        if self.is_watched {
+            unlikely();
+            if self.state == QueueState::Flushing {
+                return self.flush();
+            }
+            let (reason, sends) = why(self);
+            reason.add(sends);
+            Count::SqDoorbells.add(1);
+        }
+        self.doorbell.ring(self.producer(self.tail.count));
+    }
+
+    #[inline(always)]
+    fn why_plain(&self, wqe: &Wqe, is_idle: bool) -> Count {
+        let is_inline = matches!(wqe.payload, Payload::Inline(_));
+        match if is_inline { self.dpm.edpm } else { self.dpm.ldpm } {
+            None => Count::Unsupported,
+            Some(_) if is_inline && self.is_loopback => Count::Loopback,
+            Some(limit) if wqe.length > limit.into() => Count::TooLong,
+            Some(_) if is_idle => Count::NoWindow,
+            Some(_) => Count::Busy,
+        }
+    }
+
+    #[inline(always)]
+    fn producer(&self, count: u64) -> RdmaPwmVal16Data {
+        RdmaPwmVal16Data { icid: self.icid, value: (count as u16).into() }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn flush(&self) {
+        cq::flush(&self.cq, self.place, &self.ledger);
     }
 }
 
-/// Requests that are in the ring but that nobody knows of yet. Dropping it forgets them, and
-/// must follow any of the ways to post them.
-pub struct Posting<'a> {
-    queue: &'a SendQueue,
-    ledger: &'a Ledger<SendEntry>,
-    entries: Entries<'a, SendEntry>,
-    ring: RingWriter<'a>,
-    /// The count and the last WQE's size, with the staged requests.
-    staged: u16,
-    last_size: u8,
-    /// The queue as it was at the start.
-    posted: u16,
-    full_at: u16,
-    was_idle: bool,
-    previous_size: u8,
+/// Lists and batches: requests are staged in the ring, and then announced together.
+impl Sender {
+    #[inline(always)]
+    pub fn staging(&mut self) -> Staging<'_> {
+        Staging {
+            tail: self.tail,
+            completed: self.ledger.completed(),
+            admits: self.admits,
+            caps: &self.caps,
+            entries: self.ledger.items(),
+            ring: self.ring.writer(),
+            home: &mut self.tail,
+        }
+    }
+
+    #[inline(always)]
+    pub fn mark(&self) -> Mark {
+        Mark { tail: self.tail, ring_offset: self.ring.offset() }
+    }
+
+    /// Forgets the requests that were staged after `mark`.
+    pub(super) fn go_back_to(&mut self, mark: Mark) {
+        self.tail = mark.tail;
+        self.ring.seek(mark.ring_offset);
+    }
+
+    /// Whether to end a list by [`post_with_head`](Self::post_with_head). Normally a list gets no
+    /// burst, as it needs the plain doorbell anyway.
+    #[inline(always)]
+    pub fn wants_head(&self) -> bool {
+        self.stock_doorbells
+    }
+
+    /// Posts what is staged, with one plain doorbell.
+    #[inline(always)]
+    pub fn post_staged(&mut self) {
+        let staged = self.tail.count - self.ledger.posted();
+        if staged > 0 {
+            self.ledger.set_posted(self.tail.count);
+            self.ring_doorbell(|_| (Count::List, staged));
+        }
+    }
+
+    /// Posts what was staged after `mark`, the first request by DPM if it can go that way.
+    #[cold]
+    pub fn post_with_head(&mut self, mark: Mark, head: &Request, payload: Payload) {
+        let Tail { count, last_size, .. } = mark.tail;
+        let (staged, is_idle) = (self.tail.count - count, self.ledger.completed() == count as u16);
+        self.ledger.set_posted(self.tail.count);
+        let wqe = Wqe::new(head, payload, &self.caps).ok().filter(|_| staged > 0 && is_idle);
+        let burst = wqe
+            .is_some_and(|wqe| self.fits_a_burst(&wqe) && self.burst(&wqe, count + 1, last_size));
+        if staged > burst.into() {
+            self.ring_doorbell(|_| (Count::List, staged - u64::from(burst)));
+        }
+    }
 }
 
-impl Posting<'_> {
+/// What control verbs do.
+impl Sender {
+    /// It starts closed.
+    pub(super) fn new(
+        setup: SendSetup,
+        ledger: Ledger<SendEntry>,
+        (cq, place): (Shared<CompletionQueue>, Place),
+    ) -> Self {
+        let SendSetup { ring, depth, doorbell, windows, caps, dpm, .. } = setup;
+        let mut sender = Self {
+            ledger,
+            tail: Tail::default(),
+            caps,
+            admits: 0,
+            icid: setup.icid.into(),
+            edpm_below: 0,
+            ldpm_below: 0,
+            stock_doorbells: setup.stock_doorbells,
+            is_watched: false,
+            doorbell,
+            ring,
+            cq,
+            windows,
+            place,
+            state: QueueState::Closed,
+            depth,
+            // The format of an XRC EDPM is not known.
+            dpm: DpmLimits { edpm: dpm.edpm.filter(|_| !caps.xrc), ..dpm },
+            is_loopback: false,
+            is_counted: setup.is_counted,
+        };
+        sender.doorbell.record(sender.producer(0));
+        sender
+    }
+
+    /// EDPM does not work in loopback, between two QPs of one port.
+    pub(super) fn enter(&mut self, state: QueueState, is_loopback: bool) {
+        let below = |limit: Option<u16>| {
+            limit.filter(|_| state == QueueState::Open).map_or(0, |limit| limit.saturating_add(1))
+        };
+        (self.state, self.is_loopback, self.admits) =
+            (state, is_loopback, state.admits(self.depth));
+        self.edpm_below = below(self.dpm.edpm.filter(|_| !is_loopback));
+        self.ldpm_below = below(self.dpm.ldpm);
+        self.is_watched = self.is_counted || state == QueueState::Flushing;
+    }
+
+    /// Starts again from nothing with `ledger`, and leaves the old one in its place.
+    pub(super) fn restart(&mut self, ledger: &mut Ledger<SendEntry>) {
+        std::mem::swap(&mut self.ledger, ledger);
+        self.go_back_to(Mark::default());
+        self.doorbell.record(self.producer(0));
+    }
+}
+
+/// A queue's end at one moment.
+#[derive(Clone, Copy, Default)]
+pub struct Mark {
+    tail: Tail,
+    ring_offset: usize,
+}
+
+impl Tail {
+    #[inline(always)]
+    fn push(&mut self, wqe: &Wqe) {
+        (self.count, self.last_size) = (self.count + 1, wqe.size());
+        if wqe.flags.comp_flg() {
+            self.awaited = self.count;
+        }
+    }
+}
+
+/// The queue's end in registers, while requests are added to it.
+pub struct Staging<'a> {
+    tail: Tail,
+    completed: u16,
+    admits: u16,
+    caps: &'a SendCaps,
+    entries: Items<'a, SendEntry>,
+    ring: RingWriter<'a>,
+    home: &'a mut Tail,
+}
+
+impl Staging<'_> {
     /// Writes one request to the ring, or changes nothing.
     #[inline(always)]
     pub fn stage(
@@ -167,117 +354,20 @@ impl Posting<'_> {
         payload: Payload,
         shuffle: impl Shuffle,
     ) -> Result<(), Refusal> {
-        self.write(&Wqe::new(request, payload, &self.queue.encoding)?, shuffle)
-    }
-
-    /// Posts one request, when none is staged, by the fastest doorbell that it can take.
-    #[inline(always)]
-    pub fn post_alone(
-        &mut self,
-        request: &Request,
-        payload: Payload,
-        shuffle: impl Shuffle,
-        sharing: Sharing,
-    ) -> Result<(), Refusal> {
-        self.post_wqe(&Wqe::new(request, payload, &self.queue.encoding)?, shuffle, sharing)
-    }
-
-    #[inline(always)]
-    fn post_wqe(
-        &mut self,
-        wqe: &Wqe,
-        shuffle: impl Shuffle,
-        sharing: Sharing,
-    ) -> Result<(), Refusal> {
-        self.write(wqe, shuffle)?;
-        self.commit();
-        if !self.burst(wqe, sharing) {
-            self.ring_doorbell();
-        }
+        let wqe = Wqe::new(request, payload, self.caps)?;
+        let count = self.tail.count as u16;
+        admit(count.wrapping_sub(self.completed), self.admits)?;
+        let summary = Summary::new(wqe.message_length(), wqe.opcodes().1, wqe.flags, false);
+        self.entries.at(count).set(wqe.wr_id, summary);
+        wqe.write_to(&mut self.ring, self.tail.last_size, shuffle);
+        self.tail.push(&wqe);
         Ok(())
     }
+}
 
-    /// Whether to finish by [`post_with_head`](Self::post_with_head). Normally a list gets no
-    /// burst, as it needs the plain doorbell anyway.
+impl Drop for Staging<'_> {
     #[inline(always)]
-    pub fn wants_head(&self) -> bool {
-        self.queue.stock_doorbells && self.staged != self.posted
-    }
-
-    /// Posts what is staged, the first request by DPM if it can go that way.
-    #[cold]
-    pub fn post_with_head(&self, head: &Request, payload: Payload) {
-        self.commit();
-        let wqe = Wqe::new(head, payload, &self.queue.encoding);
-        let burst = wqe.is_ok_and(|wqe| self.burst(&wqe, Sharing::Threads));
-        if !burst || self.staged != self.posted.wrapping_add(1) {
-            self.ring_doorbell();
-        }
-    }
-
-    /// Posts what is staged, with one plain doorbell.
-    #[inline(always)]
-    pub fn post(&self) {
-        if self.staged != self.posted {
-            self.commit();
-            self.ring_doorbell();
-        }
-    }
-
-    #[inline(always)]
-    fn write(&mut self, wqe: &Wqe, shuffle: impl Shuffle) -> Result<(), Refusal> {
-        self.queue.admission.admit(self.staged, self.full_at)?;
-        self.entries.at(self.staged).set(wqe.completion(), wqe.flags);
-        // A copy stays in registers even if `self` is in memory.
-        let mut ring = self.ring;
-        wqe.elements(
-            self.last_size,
-            #[inline(always)]
-            |element| ring.push(element),
-        );
-        if let Payload::Inline(data) = wqe.payload {
-            inline::write_to_ring(&mut ring, data, shuffle);
-        }
-        self.ring = ring;
-        self.last_size = wqe.size();
-        self.staged = self.staged.wrapping_add(1);
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn commit(&self) {
-        self.ring.commit();
-        self.queue.previous_size.store(self.last_size, Relaxed);
-        self.ledger.set_posted(self.staged);
-    }
-
-    #[inline(always)]
-    fn ring_doorbell(&self) {
-        self.queue.doorbell.ring(self.queue.producer(self.staged));
-    }
-
-    /// Announces the first staged request by DPM, if it may be. The ring must hold it too: the NIC
-    /// reads it there if it aborts the burst.
-    #[inline(always)]
-    fn burst(&self, wqe: &Wqe, sharing: Sharing) -> bool {
-        let queue = self.queue;
-        if !self.was_idle {
-            return false;
-        }
-        let below = match wqe.payload {
-            Payload::Inline(_) => queue.edpm_below.load(Relaxed),
-            Payload::Sges(_) => queue.ldpm_below,
-        };
-        if wqe.length >= below {
-            return false;
-        }
-        let Some(burst) = queue.windows.open(sharing) else { return false };
-        let producer = queue.producer(self.posted.wrapping_add(1));
-        queue.doorbell.prepare(producer);
-        match wqe.payload {
-            Payload::Inline(data) => dpm::enhanced(burst, producer, wqe, data, &queue.edpm_params),
-            Payload::Sges(_) => dpm::legacy(burst, producer, wqe, self.previous_size),
-        }
-        true
+    fn drop(&mut self) {
+        *self.home = self.tail;
     }
 }

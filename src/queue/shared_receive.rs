@@ -1,51 +1,37 @@
 //! Shared receive queues, plain and XRC.
 
-use std::sync::Arc;
-
 use qedr_hsi::{MAX_SGES, RdmaSrqProducers, RdmaSrqSge, RdmaSrqWqeHeader};
 use rdma_core_sys::verbs::ibv_sge;
 use zerocopy::transmute;
 
-use super::completion::CompletionQueue;
-use super::decode::{Source, xrc_key};
-use super::ledger::SharedLedger;
-use super::receive::Receiving;
+use super::cq::{CompletionQueue, Handle, Membership, Queue};
+use super::ledger::{SrqCounts, SrqUser};
+use super::receive::{Receives, StageReceive};
 use super::request::refuse;
-use crate::dma::{Pages, Ring, RingWriter, SrqProducers};
 use crate::error::{self, Refusal};
-use crate::sync::atomic::AtomicU32;
-use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use crate::sync::{Held, Sharing, SpinLock};
+use crate::hw::cpu::atomic::Ordering::{Acquire, Release};
+use crate::hw::heap::Shared;
+use crate::hw::lock::{Lock, Users};
+use crate::hw::pages::Pages;
+use crate::hw::ring::{Ring, RingWriter};
+use crate::hw::srq_producers::SrqProducers;
 
-pub struct SharedReceiveQueue {
-    lock: SpinLock,
-    depth: u16,
-    /// Elements posted, headers included.
-    elements: AtomicU32,
-    ring: Ring,
-    producers: SrqProducers,
-    pub(super) ledger: Arc<SharedLedger>,
-    /// An XRC SRQ's CQ, and the id that it is known by there.
-    xrc: Option<(Arc<CompletionQueue>, u16)>,
+/// What has been posted or staged: receives, and their elements with the headers.
+#[derive(Clone, Copy, Default)]
+struct Tail {
+    requests: u32,
+    elements: u32,
 }
 
-impl SharedReceiveQueue {
-    pub fn new(depth: u16) -> error::Result<Self> {
-        Ok(Self {
-            lock: SpinLock::default(),
-            depth,
-            elements: AtomicU32::new(0),
-            ring: Ring::new(depth, 1 + MAX_SGES)?,
-            producers: SrqProducers::new()?,
-            ledger: Arc::default(),
-            xrc: None,
-        })
-    }
+pub struct SrqReceiver {
+    tail: Tail,
+    depth: u32,
+    counts: Shared<SrqCounts>,
+    ring: Ring,
+    producers: SrqProducers,
+}
 
-    pub fn depth(&self) -> u16 {
-        self.depth
-    }
-
+impl SrqReceiver {
     pub fn ring_pages(&self) -> &Pages {
         self.ring.pages()
     }
@@ -53,57 +39,76 @@ impl SharedReceiveQueue {
     pub fn producer_pages(&self) -> &Pages {
         self.producers.pages()
     }
+}
+
+#[repr(C)]
+pub struct SharedReceiveQueue {
+    pub receiver: Lock<SrqReceiver>,
+    pub(super) counts: Shared<SrqCounts>,
+    pub depth: u16,
+    /// An XRC SRQ has a CQ of its own.
+    xrc: Option<Membership>,
+}
+
+impl SharedReceiveQueue {
+    pub fn new(depth: u16, users: Users) -> error::Result<Self> {
+        let counts = Shared::new(SrqCounts::default())?;
+        let receiver = SrqReceiver {
+            tail: Tail::default(),
+            depth: depth.into(),
+            counts: counts.clone(),
+            ring: Ring::new(depth, 1 + MAX_SGES)?,
+            producers: SrqProducers::new()?,
+        };
+        Ok(Self { receiver: Lock::new(receiver, users), counts, depth, xrc: None })
+    }
 
     /// Lets XRC CQEs in `cq` name this SRQ by `id`.
-    pub fn complete_in(&mut self, cq: &Arc<CompletionQueue>, id: u16) -> error::Result<()> {
-        cq.handles.tables().xrc.publish(id, xrc_key(id), self.ledger.clone())?;
-        self.xrc = Some((cq.clone(), id));
+    pub fn complete_in(&mut self, cq: &Shared<CompletionQueue>, id: u16) -> error::Result<()> {
+        let user = SrqUser::of(&self.counts)?;
+        let membership = self.xrc.insert(Membership::new(cq, Some(id))?);
+        membership.set_queue(Handle::default(), 0, Queue::Srq(user));
         Ok(())
+    }
+}
+
+impl Receives for SrqReceiver {
+    #[inline(always)]
+    fn staging(&mut self) -> impl StageReceive {
+        Staging {
+            tail: self.tail,
+            // Receives complete in any order, but the NIC fetches them in order. So for each
+            // completion, one more of the oldest WQEs is free.
+            full_at: self.counts.completed.load(Acquire).wrapping_add(self.depth),
+            ring: self.ring.writer(),
+            home: &mut self.tail,
+        }
     }
 
     #[inline(always)]
-    pub fn begin(&self, sharing: Sharing) -> impl Receiving {
-        let held = self.lock.lock(sharing);
-        Posting {
-            queue: self,
-            ring: self.ring.writer(),
-            requests: self.ledger.posted.load(Relaxed),
-            elements: self.elements.load(Relaxed),
-            completed: self.ledger.completed.load(Acquire),
-            _held: held,
-        }
+    fn post_staged(&mut self) {
+        let Tail { requests, elements } = self.tail;
+        self.counts.posted.store(requests, Release);
+        let (sge_prod, wqe_prod) = (elements.into(), requests.into());
+        self.producers.publish(RdmaSrqProducers { sge_prod, wqe_prod });
     }
 }
 
-impl Drop for SharedReceiveQueue {
-    fn drop(&mut self) {
-        if let Some((cq, id)) = &self.xrc {
-            // The next SRQ may get the same id.
-            let mut lookup = cq.handles.lock();
-            cq.purge(&lookup, |source| source == Source::Xrc(*id));
-            lookup.remove(|queues| &queues.xrc, *id);
-        }
-    }
-}
-
-struct Posting<'a> {
-    queue: &'a SharedReceiveQueue,
+/// The queue's end in registers, while receives are added to it.
+struct Staging<'a> {
+    tail: Tail,
+    full_at: u32,
     ring: RingWriter<'a>,
-    requests: u32,
-    elements: u32,
-    completed: u32,
-    _held: Held<'a>,
+    home: &'a mut Tail,
 }
 
-impl Receiving for Posting<'_> {
+impl StageReceive for Staging<'_> {
     #[inline(always)]
     fn stage(&mut self, wr_id: u64, sges: &[ibv_sge]) -> Result<(), Refusal> {
         if sges.len() > MAX_SGES {
             return refuse(Refusal::SgeCount);
         }
-        // Receives complete in any order, but the NIC fetches them in order. So for each
-        // completion, one more of the oldest WQEs is free.
-        if self.requests.wrapping_sub(self.completed) >= self.queue.depth.into() {
+        if self.tail.requests == self.full_at {
             return refuse(Refusal::Full);
         }
         let (wr_id, num_sges) = (wr_id.into(), sges.len() as u8);
@@ -112,18 +117,15 @@ impl Receiving for Posting<'_> {
             let (addr, length, l_key) = (sge.addr.into(), sge.length.into(), sge.lkey.into());
             self.ring.push(transmute!(RdmaSrqSge { addr, length, l_key }));
         }
-        self.requests = self.requests.wrapping_add(1);
-        self.elements = self.elements.wrapping_add(1 + u32::from(num_sges));
+        self.tail.requests = self.tail.requests.wrapping_add(1);
+        self.tail.elements = self.tail.elements.wrapping_add(1 + u32::from(num_sges));
         Ok(())
     }
+}
 
+impl Drop for Staging<'_> {
     #[inline(always)]
-    fn post(&mut self) {
-        let queue = self.queue;
-        self.ring.commit();
-        queue.elements.store(self.elements, Relaxed);
-        queue.ledger.posted.store(self.requests, Release);
-        let (sge_prod, wqe_prod) = (self.elements.into(), self.requests.into());
-        queue.producers.publish(RdmaSrqProducers { sge_prod, wqe_prod });
+    fn drop(&mut self) {
+        *self.home = self.tail;
     }
 }

@@ -1,20 +1,24 @@
 //! The provider's objects, built on ordinary memory that the caller plays the NIC in.
 
-use std::sync::Arc;
+use std::mem::transmute;
 
 use arbitrary::Arbitrary;
-use qedr_rs::dma::shuffle::Vector;
-use qedr_rs::dma::{CqRing, Pages};
-use qedr_rs::ffi::data;
-use qedr_rs::ffi::object::{Blank, Body};
-use qedr_rs::mmio::{Doorbell, DoorbellPage, Record, Register, Windows, Word};
-use qedr_rs::queue::completion::{CompletionQueue, SLACK};
-use qedr_rs::queue::pair::{Binding, QueuePair};
-use qedr_rs::queue::receive::{ReceiveQueue, ReceiveSetup};
-use qedr_rs::queue::request::Rules;
-use qedr_rs::queue::send::{DpmOffer, SendQueue, SendSetup};
+use qedr_rs::error::Error;
+use qedr_rs::hw::cq_ring::CqRing;
+use qedr_rs::hw::doorbell::{Doorbell, Register, Word};
+use qedr_rs::hw::heap::Shared;
+use qedr_rs::hw::lock::Users;
+use qedr_rs::hw::pages::Pages;
+use qedr_rs::hw::ring::Ring;
+use qedr_rs::hw::shuffle::Vector;
+use qedr_rs::hw::window::{DoorbellPage, Windows};
+use qedr_rs::queue::cq::{CompletionQueue, CqSetup, LEAST_SPARE};
+use qedr_rs::queue::pair::{Modification, Places, QueuePair, ReceiveSource};
+use qedr_rs::queue::receive::ReceiveSetup;
+use qedr_rs::queue::send::{DpmLimits, SendCaps, SendSetup};
 use qedr_rs::queue::shared_receive::SharedReceiveQueue;
-use qedr_rs::sync::Sharing;
+use qedr_rs::verbs::object::{Blank, Body, Doomed, Object};
+use qedr_rs::verbs::{poll, queues, variants};
 use rdma_core_sys::verbs::*;
 
 pub const EDPM_LIMIT: u16 = 256;
@@ -88,8 +92,8 @@ pub struct Settings {
 }
 
 impl Settings {
-    fn sharing(self) -> Sharing {
-        Sharing::new(!self.one_thread)
+    fn users(self) -> Users {
+        variants::users(None, self.one_thread)
     }
 
     pub fn has_edpm(self) -> bool {
@@ -109,47 +113,47 @@ pub struct Bell {
 }
 
 /// Each queue has a page to itself, so that no store hides another.
-fn page() -> Arc<DoorbellPage> {
-    DoorbellPage::new(Pages::zeroed(4096).unwrap(), 1)
+fn page() -> Shared<DoorbellPage> {
+    DoorbellPage::new(Pages::zeroed(4096).unwrap(), 1).unwrap()
 }
 
-fn register<W: Word>(page: &Arc<DoorbellPage>, number: usize) -> (Register<W>, Memory) {
+fn register<W: Word>(page: &Shared<DoorbellPage>, number: usize) -> (Register<W>, Memory) {
     let offset = FIRST_REGISTER + 8 * number;
     let memory = Memory::of(page.pages()).part(offset, size_of::<W>());
     (Register::new(page, offset as u32).unwrap(), memory)
 }
 
-fn doorbell<W: Word>(page: &Arc<DoorbellPage>, number: usize) -> (Doorbell<W>, Bell) {
+fn doorbell<W: Word>(page: &Shared<DoorbellPage>, number: usize) -> (Doorbell<W>, Bell) {
     let (ours, register) = register(page, number);
     let pages = Pages::zeroed(8).unwrap();
     let record = Memory::of(&pages).part(0, size_of::<W>());
-    (Doorbell::new(ours, Record::Mapped(pages)), Bell { register, record })
+    (Doorbell::new(ours, Some(pages)).unwrap(), Bell { register, record })
 }
 
 /// A verbs object, destroyed on drop.
 pub struct Owned<B: Body>(pub *mut B::Public);
 
-// SAFETY: every verb is thread-safe, and `Settings::one_thread` is not used with threads.
+// SAFETY: every verb is thread-safe, and a test that sets `Settings::one_thread` keeps its promise.
 unsafe impl<B: Body> Send for Owned<B> {}
-// SAFETY: as above.
+// SAFETY: the same verbs are all that `&Owned` allows.
 unsafe impl<B: Body> Sync for Owned<B> {}
 
 impl<B: Body> Owned<B> {
     pub fn body(&self) -> &B {
-        // SAFETY: the object is live.
-        unsafe { B::of(self.0) }
+        // SAFETY: the object is live, and this is how an entry point receives it.
+        unsafe { transmute::<*mut B::Public, Object<B>>(self.0) }.body()
     }
 }
 
 impl<B: Body> Drop for Owned<B> {
     fn drop(&mut self) {
         // SAFETY: the object is live, and this is its one owner.
-        unsafe { B::destroy(self.0) };
+        unsafe { transmute::<*mut B::Public, Doomed<B>>(self.0) }.destroy(|_| Ok(())).unwrap();
     }
 }
 
 pub struct Cq {
-    pub object: Owned<data::Cq>,
+    pub object: Owned<queues::Cq>,
     pub ring: Memory,
     pub bell: Bell,
 }
@@ -158,14 +162,22 @@ impl Cq {
     pub fn new(settings: Settings) -> Self {
         let (ring, (doorbell, bell)) = (CqRing::new(128).unwrap(), doorbell(&page(), 0));
         let memory = Memory::of(ring.pages());
-        let slack = if settings.stock_doorbells { 0 } else { SLACK };
-        let queue = Arc::new(CompletionQueue::new(ring, slack, CQ_ICID, doorbell));
-        let cq = data::Cq::finish(Blank::new().unwrap(), queue, settings.sharing(), None);
-        Self { object: Owned(cq), ring: memory, bell }
+        let Settings { stock_doorbells, .. } = settings;
+        let (spare, pollers) = (if stock_doorbells { 0 } else { LEAST_SPARE }, settings.users());
+        let setup = CqSetup { ring, spare, icid: CQ_ICID, doorbell, stock_doorbells, pollers };
+        let mut blank = Blank::<queues::Cq>::new().unwrap();
+        poll::install(blank.header());
+        let cq = queues::Cq { queue: CompletionQueue::new(setup).unwrap(), domain: None };
+        Self { object: Owned(blank.finish(cq)), ring: memory, bell }
     }
 
-    pub fn queue(&self) -> &Arc<CompletionQueue> {
+    pub fn queue(&self) -> &Shared<CompletionQueue> {
         &self.object.body().queue
+    }
+
+    /// What `ibv_create_qp` does to its CQs when the kernel refuses.
+    pub fn fail_to_create_qp(&self, receive_cq: &Self) {
+        Places::new(self.queue(), Some(receive_cq.queue())).unwrap();
     }
 
     pub fn slots(&self) -> u32 {
@@ -180,7 +192,7 @@ impl Cq {
 }
 
 pub struct Srq {
-    pub object: Owned<data::Srq>,
+    pub object: Owned<queues::Srq>,
     pub ring: Memory,
     pub producers: Memory,
 }
@@ -188,13 +200,15 @@ pub struct Srq {
 impl Srq {
     /// An XRC SRQ has a CQ and an id.
     pub fn new(settings: Settings, depth: u16, xrc: Option<(&Cq, u16)>) -> Self {
-        let mut queue = SharedReceiveQueue::new(depth).unwrap();
+        let mut queue = SharedReceiveQueue::new(depth, settings.users()).unwrap();
         if let Some((cq, id)) = xrc {
             queue.complete_in(cq.queue(), id).unwrap();
         }
-        let ring = Memory::of(queue.ring_pages());
-        let producers = Memory::of(queue.producer_pages()).part(0, 8);
-        let srq = data::Srq::new(queue, xrc.map_or(0, |xrc| xrc.1), settings.sharing(), None);
+        let receiver = queue.receiver.lock();
+        let ring = Memory::of(receiver.ring_pages());
+        let producers = Memory::of(receiver.producer_pages()).part(0, 8);
+        drop(receiver);
+        let srq = queues::Srq { queue, id: xrc.map_or(0, |xrc| xrc.1), domain: None };
         Self { object: Owned(Blank::new().unwrap().finish(srq)), ring, producers }
     }
 }
@@ -216,8 +230,9 @@ pub struct QpSpec {
 }
 
 pub struct Qp {
-    pub object: Owned<data::Qp>,
+    pub object: Owned<queues::Qp>,
     pub handle: u64,
+    pub cpu: Option<Vector>,
     pub window: Memory,
     pub send_ring: Memory,
     pub send_bell: Bell,
@@ -228,67 +243,87 @@ pub struct Qp {
 impl Qp {
     /// The QP starts in RTS.
     pub fn new(settings: Settings, spec: QpSpec, send_cq: &Cq, receiver: Receiver) -> Self {
-        let (receive_cq, srq) = match receiver {
-            Receiver::Own(cq) => (Some(cq.queue()), None),
-            Receiver::Shared(cq, srq) => (Some(cq.queue()), Some(&srq.object.body().queue)),
-            Receiver::None => (None, None),
+        let receive_cq = match receiver {
+            Receiver::Own(cq) | Receiver::Shared(cq, _) => Some(cq.queue()),
+            Receiver::None => None,
         };
-        let binding = Binding::new(send_cq.queue(), receive_cq, srq).unwrap();
-        let (handle, page, depth, qp_num) =
-            (binding.handle(), page(), spec.depth, spec.number.into());
+        let places = Places::new(send_cq.queue(), receive_cq).unwrap();
+        let (handle, page, depth) = (places.handle(), page(), spec.depth);
+        let Settings { stock_doorbells, .. } = settings;
 
-        let (ring, (sq_doorbell, send_bell)) =
-            (SendQueue::ring(depth).unwrap(), doorbell(&page, 0));
+        let (ring, (sq_doorbell, send_bell)) = (Ring::new(depth, 18).unwrap(), doorbell(&page, 0));
         let send_ring = Memory::of(ring.pages());
-        let send = SendQueue::new(SendSetup {
+        let send = SendSetup {
             ring,
             depth,
-            qp_num,
             icid: spec.number,
             doorbell: sq_doorbell,
             windows: Windows::new(&page, None),
-            rules: Rules {
+            caps: SendCaps {
                 max_inline: settings.max_inline(),
-                signal_all: spec.signal_all,
+                sq_sig_all: spec.signal_all,
                 xrc: receive_cq.is_none(),
                 atomics: true,
                 immediates: !settings.iwarp,
+                edpm_always_acks: settings.always_ack,
             },
-            dpm: DpmOffer {
-                edpm_limit: settings.has_edpm().then_some(EDPM_LIMIT),
-                ldpm_limit: (!settings.no_ldpm).then_some(LDPM_LIMIT),
-                always_ack: settings.always_ack,
+            dpm: DpmLimits {
+                edpm: settings.has_edpm().then_some(EDPM_LIMIT),
+                ldpm: (!settings.no_ldpm).then_some(LDPM_LIMIT),
             },
-            stock_doorbells: settings.stock_doorbells,
-        });
-
-        let (second, second_receive_bell) = register(&page, 2);
-        let (queue, receive) = matches!(receiver, Receiver::Own(_))
-            .then(|| {
-                let (ring, (doorbell, bell)) =
-                    (ReceiveQueue::ring(depth).unwrap(), doorbell(&page, 1));
-                let (memory, icid) = (Memory::of(ring.pages()), !spec.number);
-                let second_doorbell = settings.iwarp.then_some(second);
-                let setup = ReceiveSetup { ring, depth, qp_num, icid, doorbell, second_doorbell };
-                (ReceiveQueue::new(setup).unwrap(), (memory, bell))
-            })
-            .unzip();
-
-        let pair = QueuePair::new(binding, send.unwrap(), queue).unwrap();
-        pair.enter(IBV_QPS_RTS);
-        let options = data::QpOptions {
-            sharing: settings.sharing(),
-            vector: (!settings.portable).then(|| Vector::detect().expect("a CPU with SSSE3")),
-            stock_doorbells: settings.stock_doorbells,
-            capacity: ibv_qp_cap::default(),
-            domain: None,
+            stock_doorbells,
+            is_counted: false,
         };
-        let object = Owned(data::Qp::finish(Blank::new().unwrap(), Some(pair), options));
+
+        let ((second, second_receive_bell), mut receive) = (register(&page, 2), None);
+        let source = match receiver {
+            Receiver::Own(_) => {
+                let (ring, (doorbell, bell)) = (Ring::new(depth, 4).unwrap(), doorbell(&page, 1));
+                receive = Some((Memory::of(ring.pages()), bell));
+                let (icid, second_doorbell) = (!spec.number, settings.iwarp.then_some(second));
+                let setup =
+                    ReceiveSetup { ring, depth, icid, doorbell, second_doorbell, stock_doorbells };
+                ReceiveSource::Own(setup)
+            }
+            Receiver::Shared(_, srq) => ReceiveSource::Srq(&srq.object.body().queue),
+            Receiver::None => ReceiveSource::None,
+        };
+
+        let pair = QueuePair::new(places, spec.number.into(), send, source, settings.users());
+        let cpu = (!settings.portable).then(|| Vector::detect().expect("a CPU with SSSE3"));
+        let mut blank = Blank::<queues::Qp>::new().unwrap();
+        variants::install_batch(&mut blank.header().public, cpu);
+        let object = Owned(blank.finish(queues::Qp {
+            queues: queues::Queues::Pair(pair.unwrap()),
+            capacity: ibv_qp_cap::default(),
+            sq_sig_all: spec.signal_all,
+            has_srq: matches!(receiver, Receiver::Shared(..)),
+            domain: None,
+        }));
         let window = Memory::of(page.pages()).part(0, WINDOW_BYTES);
-        Self { object, handle, window, send_ring, send_bell, receive, second_receive_bell }
+        let qp = Self {
+            object,
+            handle,
+            cpu,
+            window,
+            send_ring,
+            send_bell,
+            receive,
+            second_receive_bell,
+        };
+        qp.enter(IBV_QPS_RTS);
+        qp
     }
 
-    pub fn pair(&self) -> &QueuePair {
-        self.object.body().pair.as_ref().unwrap()
+    pub fn enter(&self, state: ibv_qp_state) {
+        self.modify(Modification { state: Some(state), is_loopback: None }, true);
+    }
+
+    pub fn modify(&self, change: Modification, kernel_agrees: bool) {
+        let kernel = |_| kernel_agrees.then_some(()).ok_or(Error::invalid("the kernel refused"));
+        assert_eq!(
+            self.object.body().pair().unwrap().modify(change, kernel).is_ok(),
+            kernel_agrees
+        );
     }
 }

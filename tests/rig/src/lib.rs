@@ -8,6 +8,7 @@
 pub mod device;
 mod model;
 pub mod request;
+pub mod step;
 #[allow(unsafe_code)]
 pub mod verbs;
 pub mod wire;

@@ -85,7 +85,7 @@ pub struct Send {
     pub remote_address: u64,
     pub remote_key: u32,
     /// The immediate in host order, or the key to invalidate.
-    pub tag: u32,
+    pub imm_or_rkey: u32,
     pub compare_or_add: u64,
     pub swap: u64,
     pub remote_srq: u32,

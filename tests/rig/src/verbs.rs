@@ -3,7 +3,8 @@
 use std::ffi::c_int;
 use std::ptr::{null_mut, without_provenance_mut};
 
-use qedr_rs::ffi::data;
+use qedr_rs::verbs::object::Object;
+use qedr_rs::verbs::{poll, post_recv, variants};
 use rdma_core_sys::verbs::*;
 
 use crate::device::{Cq, Qp, Srq};
@@ -20,7 +21,7 @@ pub struct Completion {
     pub opcode: ibv_wc_opcode,
     pub length: u32,
     /// As the verbs give it: an immediate is big-endian.
-    pub tag: u32,
+    pub imm_or_rkey: u32,
     pub flags: u32,
     pub qp_num: u32,
     pub src_qp: u32,
@@ -30,6 +31,13 @@ pub struct Completion {
 macro_rules! call {
     ($object:ident . $function:ident($($argument:expr),*)) => {
         (*$object).$function.unwrap()($object, $($argument),*)
+    };
+}
+
+/// Calls an entry point as libibverbs does, with pointers for its arguments.
+macro_rules! op {
+    ($function:expr, $($argument:expr => $type:ty),*) => {
+        std::mem::transmute::<*const (), unsafe extern "C" fn($($type),*) -> c_int>($function as _)($($argument),*)
     };
 }
 
@@ -84,8 +92,9 @@ fn send_wr(request: &Send, sges: &Sges) -> ibv_send_wr {
         Opcode::Unknown(2) => u32::MAX,
         Opcode::Unknown(offset) => IBV_WR_LOCAL_INV + u32::from(offset),
     };
-    let tag = request.tag;
-    wr.__bindgen_anon_1.imm_data = if request.opcode.has_immediate() { tag.to_be() } else { tag };
+    let imm_or_rkey = request.imm_or_rkey;
+    wr.__bindgen_anon_1.imm_data =
+        if request.opcode.has_immediate() { imm_or_rkey.to_be() } else { imm_or_rkey };
     wr.qp_type.xrc.remote_srqn = request.remote_srq;
     (wr.wr.atomic.remote_addr, wr.wr.atomic.rkey) = (request.remote_address, request.remote_key);
     (wr.wr.atomic.compare_add, wr.wr.atomic.swap) = (request.compare_or_add, request.swap);
@@ -131,19 +140,31 @@ impl Qp {
     pub fn post_send(&self, requests: &[Send]) -> Result<(), Refused> {
         let sges: Vec<_> = requests.iter().map(|r| Sges::new(&r.buffers, r.is_inline())).collect();
         let list = requests.iter().zip(&sges).map(|(r, sges)| send_wr(r, sges)).collect();
+        let (verb, qp) = (variants::post_send(self.cpu), self.object.0);
         // SAFETY: the QP is live and the list is well formed.
-        post(list, |wr| &mut wr.next, |wr, bad| unsafe { data::post_send(self.object.0, wr, bad) })
+        post(
+            list,
+            |wr| &mut wr.next,
+            |wr, bad| unsafe { op!(verb, qp => _, wr => _, bad => &mut _) },
+        )
     }
 
-    /// Posts through `ibv_wr_*`, which has no way to give an unknown opcode.
-    pub fn post_batch(&self, requests: &[Send], abort: bool) -> Result<(), i32> {
+    pub fn start_batch(&self) {
         let qp = self.object.0.cast::<ibv_qp_ex>();
-        // SAFETY: the QP is live, and the calls are in the order that the manual asks for.
+        // SAFETY: the QP is live.
+        unsafe { call!(qp.wr_start()) }
+    }
+
+    /// `ibv_wr_*` has no way to give an unknown opcode.
+    pub fn add_to_batch(&self, request: &Send) {
+        // SAFETY: the QP is live, and no other thread has a batch open on it.
+        unsafe { add_to_batch(self.object.0.cast(), request) }
+    }
+
+    pub fn end_batch(&self, abort: bool) -> Result<(), i32> {
+        let qp = self.object.0.cast::<ibv_qp_ex>();
+        // SAFETY: the QP is live, and no other thread has a batch open on it.
         unsafe {
-            call!(qp.wr_start());
-            for request in requests {
-                add_to_batch(qp, request);
-            }
             if abort {
                 call!(qp.wr_abort());
                 return Ok(());
@@ -157,13 +178,16 @@ impl Qp {
 
     pub fn post_recv(&self, requests: &[Receive]) -> Result<(), Refused> {
         // SAFETY: the QP is live and the list is well formed.
-        post_receives(requests, |wr, bad| unsafe { data::post_recv(self.object.0, wr, bad) })
+        post_receives(requests, |wr, bad| unsafe {
+            op!(post_recv::post_recv, self.object.0 => _, wr => _, bad => &mut _)
+        })
     }
 }
 
 /// The request's data is freed at once, as the verbs allow.
 unsafe fn add_to_batch(qp: *mut ibv_qp_ex, request: &Send) {
-    let Send { remote_key: key, remote_address: address, tag, compare_or_add, .. } = *request;
+    let Send { remote_key: key, remote_address: address, imm_or_rkey, compare_or_add, .. } =
+        *request;
     let sges = Sges::new(&request.buffers, request.is_inline());
     let piece = |sge: &ibv_sge| ibv_data_buf { addr: sge.addr as _, length: sge.length as usize };
     let pieces: Vec<_> = sges.list.iter().map(piece).collect();
@@ -172,10 +196,10 @@ unsafe fn add_to_batch(qp: *mut ibv_qp_ex, request: &Send) {
         ((*qp).wr_id, (*qp).wr_flags) = (request.id, flags(request) & !IBV_SEND_INLINE);
         match request.opcode {
             Opcode::Send => call!(qp.wr_send()),
-            Opcode::SendWithImm => call!(qp.wr_send_imm(tag.to_be())),
-            Opcode::SendWithInv => call!(qp.wr_send_inv(tag)),
+            Opcode::SendWithImm => call!(qp.wr_send_imm(imm_or_rkey.to_be())),
+            Opcode::SendWithInv => call!(qp.wr_send_inv(imm_or_rkey)),
             Opcode::Write => call!(qp.wr_rdma_write(key, address)),
-            Opcode::WriteWithImm => call!(qp.wr_rdma_write_imm(key, address, tag.to_be())),
+            Opcode::WriteWithImm => call!(qp.wr_rdma_write_imm(key, address, imm_or_rkey.to_be())),
             Opcode::Read => call!(qp.wr_rdma_read(key, address)),
             Opcode::CompareSwap => {
                 call!(qp.wr_atomic_cmp_swp(key, address, compare_or_add, request.swap));
@@ -202,7 +226,9 @@ unsafe fn add_to_batch(qp: *mut ibv_qp_ex, request: &Send) {
 impl Srq {
     pub fn post(&self, requests: &[Receive]) -> Result<(), Refused> {
         // SAFETY: the SRQ is live and the list is well formed.
-        post_receives(requests, |wr, bad| unsafe { data::post_srq_recv(self.object.0, wr, bad) })
+        post_receives(requests, |wr, bad| unsafe {
+            op!(post_recv::post_srq_recv, self.object.0 => _, wr => _, bad => &mut _)
+        })
     }
 }
 
@@ -211,7 +237,9 @@ impl Cq {
     pub fn poll(&self, room: usize) -> Vec<Completion> {
         let mut array = vec![ibv_wc { vendor_err: 1, slid: 1, ..Default::default() }; room];
         // SAFETY: the CQ is live and the array has the room.
-        let count = unsafe { data::poll_cq(self.object.0, room as c_int, array.as_mut_ptr()) };
+        let count = unsafe {
+            op!(poll::poll_cq, self.object.0 => _, room as c_int => _, array.as_mut_ptr() => _)
+        };
         let convert = |wc: &ibv_wc| {
             assert_eq!((wc.vendor_err, wc.slid), (0, 0), "every field is written");
             Completion {
@@ -220,7 +248,7 @@ impl Cq {
                 opcode: wc.opcode,
                 length: wc.byte_len,
                 // SAFETY: both members are integers.
-                tag: unsafe { wc.__bindgen_anon_1.imm_data },
+                imm_or_rkey: unsafe { wc.__bindgen_anon_1.imm_data },
                 flags: wc.wc_flags,
                 qp_num: wc.qp_num,
                 src_qp: wc.src_qp,
@@ -229,47 +257,46 @@ impl Cq {
         array[..count as usize].iter().map(convert).collect()
     }
 
-    /// One `ibv_start_poll` to `ibv_end_poll`.
-    pub fn poll_extended(&self, room: usize) -> Vec<Completion> {
+    /// `ibv_start_poll`, or `ibv_next_poll` if this thread's poll `is_open`.
+    pub fn poll_next(&self, is_open: bool) -> Option<Completion> {
         let cq = self.object.0.cast::<ibv_cq_ex>();
-        let mut all = Vec::new();
-        // SAFETY: the CQ is live, fields are read only after a success, and a start is ended.
+        // SAFETY: the CQ is live, and fields are read only after a success.
         unsafe {
-            while all.len() < room {
-                let status = match all.len() {
-                    0 => call!(cq.start_poll(&mut ibv_poll_cq_attr::default())),
-                    _ => call!(cq.next_poll()),
-                };
-                if status != 0 {
-                    assert_eq!(status, libc::ENOENT);
-                    break;
-                }
-                all.push(Completion {
-                    id: (*cq).wr_id,
-                    status: (*cq).status,
-                    opcode: call!(cq.read_opcode()),
-                    length: call!(cq.read_byte_len()),
-                    tag: call!(cq.read_imm_data()),
-                    flags: call!(cq.read_wc_flags()),
-                    qp_num: call!(cq.read_qp_num()),
-                    src_qp: call!(cq.read_src_qp()),
-                });
-            }
-            if !all.is_empty() {
-                call!(cq.end_poll());
-            }
+            let status = match is_open {
+                false => call!(cq.start_poll(&mut ibv_poll_cq_attr::default())),
+                true => call!(cq.next_poll()),
+            };
+            assert!([0, libc::ENOENT].contains(&status));
+            (status == 0).then(|| Completion {
+                id: (*cq).wr_id,
+                status: (*cq).status,
+                opcode: call!(cq.read_opcode()),
+                length: call!(cq.read_byte_len()),
+                imm_or_rkey: call!(cq.read_imm_data()),
+                flags: call!(cq.read_wc_flags()),
+                qp_num: call!(cq.read_qp_num()),
+                src_qp: call!(cq.read_src_qp()),
+            })
         }
-        all
+    }
+
+    pub fn end_poll(&self) {
+        let cq = self.object.0.cast::<ibv_cq_ex>();
+        // SAFETY: the CQ is live, and no other thread has a poll open on it.
+        unsafe { call!(cq.end_poll()) }
     }
 
     pub fn arm(&self, solicited_only: bool) {
         // SAFETY: the CQ is live.
-        assert_eq!(unsafe { data::req_notify_cq(self.object.0, solicited_only.into()) }, 0);
+        assert_eq!(
+            unsafe { op!(poll::req_notify_cq, self.object.0 => _, solicited_only.into() => c_int) },
+            0
+        );
     }
 
     /// What `ibv_get_cq_event` tells the provider.
     pub fn event(&self) {
-        // SAFETY: the CQ is live.
-        unsafe { data::cq_event(self.object.0) };
+        // SAFETY: the CQ is live, and this is how an entry point receives it.
+        poll::cq_event(unsafe { std::mem::transmute::<*mut ibv_cq, Object<_>>(self.object.0) });
     }
 }

@@ -42,7 +42,7 @@ pub struct SendWqe {
     pub signalled: bool,
     pub fence: bool,
     pub solicited: bool,
-    pub tag: u32,
+    pub imm_or_rkey: u32,
     pub length: u32,
     pub remote_srq: u32,
     pub previous_size: u8,
@@ -60,12 +60,16 @@ impl SendWqe {
         usize::from(first[14]) * ELEMENT
     }
 
+    pub fn is_signalled(first: &[u8]) -> bool {
+        first[13] & 1 != 0
+    }
+
     pub fn decode(bytes: &[u8]) -> Self {
         use Opcode::*;
         const TYPES: [Opcode; 8] =
             [Send, SendWithImm, SendWithInv, Write, WriteWithImm, Read, CompareSwap, FetchAdd];
         let mut fields = Fields(bytes);
-        let [tag, length, remote_srq] = [(); 3].map(|()| fields.le(4) as u32);
+        let [imm_or_rkey, length, remote_srq] = [(); 3].map(|()| fields.le(4) as u32);
         let [kind, flags, _size, previous_size] = [(); 4].map(|()| fields.le(1) as u8);
         assert_eq!(flags & !0b1_1011, 0);
         let mut wqe = Self {
@@ -73,7 +77,7 @@ impl SendWqe {
             signalled: flags & 1 != 0,
             fence: flags & 2 != 0,
             solicited: flags & 8 != 0,
-            tag,
+            imm_or_rkey,
             length,
             remote_srq,
             previous_size,
@@ -137,7 +141,7 @@ impl Burst {
             fields.be(4) as u32
         });
         if !matches!(opcode, Opcode::Send | Opcode::Write) {
-            packet.tag = fields.be(4) as u32;
+            packet.imm_or_rkey = fields.be(4) as u32;
         }
         packet.data = fields.0.to_vec();
         packet.length = stated.unwrap_or(packet.data.len() as u32);
@@ -221,7 +225,7 @@ impl Cqe {
         Fields(&self.0[8..]).le(8)
     }
 
-    pub fn tag(&self) -> u32 {
+    pub fn imm_or_rkey(&self) -> u32 {
         Fields(&self.0[16..]).le(4) as u32
     }
 

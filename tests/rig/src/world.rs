@@ -1,117 +1,15 @@
-//! A few queues of every kind, and the steps that a program or a NIC can take with them.
+//! A few queues of every kind, which take [`Step`]s beside their models.
 
-use arbitrary::Arbitrary;
 use rdma_core_sys::verbs::*;
 
 use crate::device::{QpSpec, Receiver, Settings};
-pub use crate::model::Interface;
-use crate::model::{ModelCq, ModelQp, ModelSrq};
-use crate::request::{self, Receive, Send};
+use crate::model::{CqState, ModelCq, ModelQp, ModelSrq, Queue};
+use crate::step::{Aim, Control, Kind, NewQp, Step};
 use crate::verbs::Completion;
 use crate::wire::{Cqe, CqeType};
 
 const QPS: usize = 4;
 const XRC_SRQ_ID: u16 = 5;
-
-#[derive(Arbitrary, Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Rc,
-    RcWithSrq,
-    Xrc,
-}
-
-#[derive(Arbitrary, Clone, Copy, Debug)]
-pub struct NewQp {
-    pub kind: Kind,
-    pub send_cq: u8,
-    pub receive_cq: u8,
-    /// The depth is 1 to 64.
-    pub extra_depth: u8,
-    pub signal_all: bool,
-}
-
-/// What a CQE is made to be about.
-#[derive(Arbitrary, Clone, Copy, Debug)]
-pub struct Aim {
-    pub qp: u8,
-    pub kind: CqeType,
-    /// How many requests it completes, which may be one more than there are.
-    pub requests: u8,
-    /// Its status is overwritten with success.
-    pub succeeds: bool,
-}
-
-/// Indices are taken modulo the number of objects.
-#[derive(Arbitrary, Clone, Debug)]
-pub enum Step {
-    Send {
-        qp: u8,
-        interface: Interface,
-        #[arbitrary(with = request::list)]
-        requests: Vec<Send>,
-    },
-    Receive {
-        qp: u8,
-        #[arbitrary(with = request::list)]
-        requests: Vec<Receive>,
-    },
-    SharedReceive {
-        xrc: bool,
-        #[arbitrary(with = request::list)]
-        requests: Vec<Receive>,
-    },
-    /// Arbitrary bytes, addressed to a live queue in its own CQ.
-    Complete(Aim, Cqe),
-    /// As `Complete`, for a handle one bit off, or in the wrong CQ.
-    Misdirect {
-        aim: Aim,
-        cqe: Cqe,
-        bit: u8,
-    },
-    Garbage {
-        cq: u8,
-        cqe: Cqe,
-    },
-    Poll {
-        cq: u8,
-        room: u8,
-        extended: bool,
-    },
-    Control(Control),
-}
-
-#[derive(Arbitrary, Clone, Debug)]
-pub enum Control {
-    /// Destroys the QP and makes another.
-    Replace {
-        qp: u8,
-        new: NewQp,
-    },
-    /// Through RESET and back to RTS.
-    Restart {
-        qp: u8,
-    },
-    Enter {
-        qp: u8,
-        state: u8,
-    },
-    Loopback {
-        qp: u8,
-        on: bool,
-    },
-    ReplaceXrcSrq,
-    Arm {
-        cq: u8,
-        solicited_only: bool,
-    },
-    Event {
-        cq: u8,
-    },
-    Resize {
-        cq: u8,
-        depth: u8,
-    },
-}
 
 struct Slot {
     qp: ModelQp,
@@ -121,6 +19,22 @@ struct Slot {
 }
 
 impl Slot {
+    /// The CQE that flushes each of its queues, with its CQ and the state that creates the queue.
+    fn flushes(&self) -> impl Iterator<Item = (usize, Cqe, ibv_qp_state)> + use<> {
+        let flush = |queue: &Queue, kind, status| {
+            let cqe = Cqe::default().aimed(kind, self.qp.real.handle, queue.posted() as u16);
+            (queue.waiting() > 0).then(|| cqe.with_status(status))
+        };
+        let sends = flush(&self.qp.sends, CqeType::Requester, Cqe::SEND_FLUSH);
+        let receives = self
+            .qp
+            .receives
+            .as_ref()
+            .and_then(|queue| flush(queue, CqeType::Rq, Cqe::RECEIVE_FLUSH));
+        let receives = receives.map(|cqe| (self.receive_cq, cqe, IBV_QPS_RTR));
+        receives.into_iter().chain(sends.map(|cqe| (self.send_cq, cqe, IBV_QPS_RTS)))
+    }
+
     /// Whether `cqe`, found in CQ number `cq`, is about one of this QP's queues.
     fn owns(&self, cq: usize, cqe: &Cqe) -> bool {
         cqe.handle() == self.qp.real.handle
@@ -136,6 +50,17 @@ impl Slot {
 /// The XRC SRQ completes in the first CQ.
 fn is_for_xrc_srq(cq: usize, cqe: &Cqe) -> bool {
     cq == 0 && cqe.kind() == CqeType::Xrc && cqe.count() == XRC_SRQ_ID
+}
+
+/// CQEs of a queue that is gone free their slots at once, unless a poll is open.
+fn forget(cq: &mut ModelCq, mut is_gone: impl FnMut(&Cqe) -> bool) {
+    cq.waiting.retain_mut(|waiting| {
+        let is_gone = is_gone(&waiting.cqe);
+        if is_gone {
+            waiting.cqe = Cqe::default();
+        }
+        !is_gone || cq.is_open
+    });
 }
 
 /// Each step panics if the provider strays from the model.
@@ -172,60 +97,117 @@ impl World {
 
     /// Returns the completions of a poll.
     pub fn step(&mut self, step: &Step) -> Vec<Completion> {
+        let mut completions = Vec::new();
         match step {
             Step::Send { qp, interface, requests } => {
-                self.slot(*qp).qp.post_send(requests, *interface)
+                let (qp, cq) = self.sender(*qp);
+                qp.post_send(requests, *interface, cq);
+            }
+            Step::StartBatch { qp } => self.slot(*qp).qp.start_batch(),
+            Step::AddToBatch { qp, request } => self.slot(*qp).qp.add_to_batch(request),
+            Step::EndBatch { qp, abort } => {
+                let (qp, cq) = self.sender(*qp);
+                qp.end_batch(*abort, cq);
             }
             Step::Receive { qp, requests } => self.slot(*qp).qp.post_recv(requests),
             Step::SharedReceive { xrc, requests } => self.srqs[usize::from(*xrc)].post(requests),
             Step::Complete(aim, cqe) => {
                 let (cq, cqe) = self.aim(aim, *cqe);
-                self.cqs[cq].write(cqe);
+                self.write(cq, cqe);
             }
             Step::Misdirect { aim, cqe, bit } => {
                 let (cq, cqe) = self.aim(aim, *cqe);
                 match 1_u64.checked_shl((bit % 72).into()) {
                     Some(bit) => {
-                        self.cqs[cq].write(cqe.aimed(aim.kind, cqe.handle() ^ bit, cqe.count()))
+                        self.write(cq, cqe.aimed(aim.kind, cqe.handle() ^ bit, cqe.count()))
                     }
-                    None => self.cqs[1 - cq].write(cqe),
+                    None => self.write(1 - cq, cqe),
                 }
             }
-            Step::Garbage { cq, cqe } => self.cq(*cq).write(*cqe),
+            Step::Garbage { cq, cqe } => self.write(usize::from(cq % 2), *cqe),
             Step::Poll { cq, room, extended } => {
-                return self.poll(usize::from(cq % 2), usize::from(*room), *extended);
+                completions = self.poll(usize::from(cq % 2), usize::from(*room), *extended);
             }
+            Step::NextPoll { cq } => completions.extend(self.poll_next(usize::from(cq % 2))),
+            Step::EndPoll { cq } => self.end_poll(usize::from(cq % 2)),
             Step::Control(control) => self.control(control),
         }
-        Vec::new()
+        self.check_room();
+        self.take_software_flushes();
+        completions
     }
 
     /// Flushes every queue, so that a request that the provider has lost or kept twice shows.
     pub fn finish(mut self) {
-        self.drain();
-        for slot in &self.slots {
-            let queues = [
-                (Some(&slot.qp.sends), slot.send_cq, CqeType::Requester, Cqe::SEND_FLUSH),
-                (slot.qp.receives.as_ref(), slot.receive_cq, CqeType::Rq, Cqe::RECEIVE_FLUSH),
-            ];
-            for (queue, cq, kind, flush) in queues {
-                if let Some(queue) = queue {
-                    let end = (queue.completed + queue.waiting() as u32) as u16;
-                    self.cqs[cq].write(
-                        Cqe::default().aimed(kind, slot.qp.real.handle, end).with_status(flush),
-                    );
-                }
+        for cq in 0..2 {
+            self.drain(cq);
+            self.end_poll(cq);
+        }
+        for index in 0..QPS {
+            for (cq, cqe, _) in self.slots[index].flushes() {
+                self.write(cq, cqe);
+                self.drain(cq);
             }
         }
-        self.drain();
         assert!(self.slots.iter().all(|slot| slot.qp.sends.waiting() == 0));
         self.srqs.into_iter().for_each(ModelSrq::finish);
     }
 
-    fn drain(&mut self) {
-        for cq in 0..2 {
-            while !self.poll(cq, 16, false).is_empty() {}
+    /// They are polled at once, as the provider may merge two flushes of one queue.
+    fn take_software_flushes(&mut self) {
+        let due = |slot: &Slot| {
+            slot.flushes().filter(|flush| slot.qp.flushes(flush.2)).collect::<Vec<_>>()
+        };
+        for (cq, cqe, _) in self.slots.iter().flat_map(due).collect::<Vec<_>>() {
+            self.cqs[cq].imagine(cqe);
+            self.drain(cq);
         }
+    }
+
+    fn drain(&mut self, cq: usize) {
+        match self.cqs[cq].is_open {
+            true => while self.poll_next(cq).is_some() {},
+            false => while !self.poll(cq, 16, false).is_empty() {},
+        }
+    }
+
+    fn check_room(&mut self) {
+        for (index, cq) in self.cqs.iter_mut().enumerate() {
+            let senders = self.slots.iter().filter(|slot| slot.send_cq == index);
+            cq.check_room(senders.map(|slot| slot.qp.sends.slots_owed()).sum());
+        }
+    }
+
+    /// Writes nothing beyond what the CQ has promised to hold.
+    fn write(&mut self, cq: usize, cqe: Cqe) {
+        if self.cqs[cq].promised_room() > 0 {
+            let is_send =
+                |slot: &&mut Slot| slot.owns(cq, &cqe) && cqe.kind() == CqeType::Requester;
+            let sender = self.slots.iter_mut().find(is_send);
+            self.cqs[cq].write(cqe, sender.is_some_and(|slot| slot.qp.sends.show(&cqe, true)));
+        }
+    }
+
+    /// A QP that is about to post, and so may look at the CQEs that wait.
+    fn sender(&mut self, qp: u8) -> (&mut ModelQp, CqState) {
+        let index = self.slot(qp).send_cq;
+        let cq = &self.cqs[index];
+        for waiting in cq.waiting.iter().filter(|waiting| waiting.cqe.kind() == CqeType::Requester)
+        {
+            if let Some(slot) = self.slots.iter_mut().find(|slot| slot.owns(index, &waiting.cqe)) {
+                slot.qp.sends.show(&waiting.cqe, false);
+            }
+        }
+        let state = CqState { is_armed: cq.arm_flags != 0, is_being_polled: cq.is_open };
+        (&mut self.slot(qp).qp, state)
+    }
+
+    /// The waiting CQEs that the provider cannot have dropped.
+    fn sure_cqes(&self, cq: usize) -> usize {
+        let is_receive = |cqe: &Cqe| {
+            cqe.kind() != CqeType::Requester && self.slots.iter().any(|slot| slot.owns(cq, cqe))
+        };
+        self.cqs[cq].waiting.iter().filter(|waiting| is_receive(&waiting.cqe)).count()
     }
 
     fn slot(&mut self, index: u8) -> &mut Slot {
@@ -274,6 +256,11 @@ impl World {
                 let slot = self.create(new);
                 self.slots.insert(index, slot);
             }
+            Control::FailToCreate { send_cq, receive_cq } => {
+                let [send_cq, receive_cq] = [send_cq, receive_cq].map(|cq| usize::from(cq % 2));
+                self.cqs[send_cq].real.fail_to_create_qp(&self.cqs[receive_cq].real);
+                assert!(!self.cqs.iter_mut().any(ModelCq::hear_doorbell), "a failed verb rang");
+            }
             Control::Restart { qp } => {
                 for state in IBV_QPS_RESET..=IBV_QPS_RTS {
                     self.control(&Control::Enter { qp, state: state as u8 });
@@ -281,23 +268,39 @@ impl World {
             }
             Control::Enter { qp, state } => {
                 let state = u32::from(state) % (IBV_QPS_ERR + 1);
-                if state == IBV_QPS_RESET {
+                if state == IBV_QPS_RESET && self.slot(qp).qp.state != state {
                     self.purge(qp, false);
                 }
                 self.slot(qp).qp.enter(state);
             }
             Control::Loopback { qp, on } => self.slot(qp).qp.set_loopback(on),
             Control::ReplaceXrcSrq => {
-                self.cqs[0].waiting.retain(|cqe| !is_for_xrc_srq(0, cqe));
+                forget(&mut self.cqs[0], |cqe| is_for_xrc_srq(0, cqe));
                 self.srqs.pop();
                 self.srqs.push(ModelSrq::new(self.settings, Some((&self.cqs[0].real, XRC_SRQ_ID))));
             }
-            Control::Arm { cq, solicited_only } => self.cq(cq).arm(solicited_only),
+            Control::Arm { cq, solicited_only } => {
+                let is_waiting = self.sure_cqes(usize::from(cq % 2)) > 0;
+                self.cq(cq).arm(solicited_only, is_waiting);
+            }
             Control::Event { cq } => self.cq(cq).event(),
-            Control::Resize { cq, depth } => self.cq(cq).resize(depth.into()),
+            Control::Resize { cq, depth } => {
+                let cq = usize::from(cq % 2);
+                self.end_poll(cq);
+                self.check_room();
+                let completions = self.sure_cqes(cq);
+                self.cqs[cq].resize(u32::from(depth).max(1), completions);
+                let senders = self.slots.iter_mut().filter(|slot| slot.send_cq == cq);
+                senders.for_each(|slot| slot.qp.sends.forgive_slots());
+            }
         }
-        for cq in &mut self.cqs {
-            cq.check_doorbell();
+        // A change that an open poll held up is made as that poll goes on.
+        let is_change = matches!(control, Control::Replace { .. } | Control::ReplaceXrcSrq)
+            || matches!(*control, Control::Enter { qp, .. } if self.slot(qp).qp.state == IBV_QPS_RESET);
+        for cq in (0..2).filter(|_| is_change) {
+            if self.cqs[cq].is_open {
+                self.drain(cq);
+            }
         }
     }
 
@@ -305,27 +308,52 @@ impl World {
     fn purge(&mut self, qp: u8, destroyed: bool) {
         let slot = &self.slots[usize::from(qp) % QPS];
         for (index, cq) in self.cqs.iter_mut().enumerate() {
-            cq.waiting.retain(|cqe| match (slot.owns(index, cqe), cqe.kind()) {
+            forget(cq, |cqe| match (slot.owns(index, cqe), cqe.kind()) {
                 (true, CqeType::Srq) if destroyed => {
                     self.srqs[0].queue.complete_shared(cqe, 0);
-                    false
+                    true
                 }
-                (owned, kind) => !owned || kind == CqeType::Srq,
+                (owned, kind) => owned && kind != CqeType::Srq,
             });
         }
     }
 
     fn poll(&mut self, cq: usize, room: usize, extended: bool) -> Vec<Completion> {
+        self.end_poll(cq);
+        if extended {
+            let all = (0..room).map_while(|_| self.poll_next(cq)).collect();
+            self.end_poll(cq);
+            return all;
+        }
+        let expected = self.expect(cq, room);
+        assert_eq!(self.cqs[cq].real.poll(room), expected);
+        self.check_room();
+        expected
+    }
+
+    fn poll_next(&mut self, cq: usize) -> Option<Completion> {
+        let expected = self.expect(cq, 1).pop();
+        let cq = &mut self.cqs[cq];
+        assert_eq!(cq.real.poll_next(cq.is_open), expected);
+        cq.is_open |= expected.is_some();
+        self.check_room();
+        expected
+    }
+
+    fn end_poll(&mut self, cq: usize) {
+        if std::mem::take(&mut self.cqs[cq].is_open) {
+            self.cqs[cq].real.end_poll();
+        }
+    }
+
+    fn expect(&mut self, cq: usize, room: usize) -> Vec<Completion> {
         let mut expected = Vec::new();
-        while let Some(&cqe) = self.cqs[cq].waiting.front().filter(|_| expected.len() < room) {
-            if !self.consume(cq, &cqe, (&mut expected, room)) {
+        while let Some(&oldest) = self.cqs[cq].waiting.front().filter(|_| expected.len() < room) {
+            if !self.consume(cq, &oldest.cqe, (&mut expected, room)) {
                 break;
             }
             self.cqs[cq].waiting.pop_front();
         }
-        let real = &self.cqs[cq].real;
-        assert_eq!(if extended { real.poll_extended(room) } else { real.poll(room) }, expected);
-        self.cqs[cq].check_doorbell();
         expected
     }
 

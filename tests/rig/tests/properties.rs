@@ -6,8 +6,9 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use qedr_rig::device::{Cq, Qp, QpSpec, Receiver, Settings};
 use qedr_rig::request::{Buffer, Opcode, Receive, Send};
+use qedr_rig::step::{Aim, Control, Interface, Step};
 use qedr_rig::wire::{Cqe, CqeType};
-use qedr_rig::world::{Aim, Control, Interface, Step, World};
+use qedr_rig::world::World;
 
 fn seeded(cases: u32) -> ProptestConfig {
     let rng_seed = RngSeed::Fixed(0x1077_8070);
@@ -47,7 +48,7 @@ fn inline_send(opcode: Opcode, lengths: &[u32]) -> Send {
         buffers: lengths.iter().map(buffer).collect(),
         remote_address: 0x1122_3344_5566_7788,
         remote_key: 0xa1a2_a3a4,
-        tag: 0xb1b2_b3b4,
+        imm_or_rkey: 0xb1b2_b3b4,
         ..Send::default()
     }
 }
@@ -84,7 +85,7 @@ proptest! {
     ) {
         let drain = |rooms: &[(u8, bool)]| {
             let mut world = World::new(Settings::default());
-            for step in steps.iter().filter(|step| !matches!(step, Step::Poll { .. })) {
+            for step in steps.iter().filter(|step| !matches!(step, Step::Poll { .. } | Step::NextPoll { .. })) {
                 world.step(step);
             }
             let polls = rooms.iter().cycle();

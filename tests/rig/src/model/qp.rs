@@ -1,8 +1,10 @@
 //! What a QP must accept, and what it must then show the NIC.
 
 use arbitrary::Arbitrary;
+use qedr_rs::queue::pair::Modification;
 use rdma_core_sys::verbs::*;
 
+use super::queue::Signal;
 use super::{Queue, accepted, first_refusal};
 use crate::device::{Cq, LDPM_LIMIT, Qp, QpSpec, Receiver, Settings};
 use crate::request::{Buffer, Opcode, Receive, Send};
@@ -16,14 +18,31 @@ pub enum Interface {
     AbortedBatch,
 }
 
+/// From `ibv_wr_start` on. A request is checked when the next one starts, or at the end.
+#[derive(Default)]
+struct Batch {
+    requests: Vec<Send>,
+    errno: Option<i32>,
+}
+
+/// What a send's CQ is doing.
+#[derive(Clone, Copy)]
+pub struct CqState {
+    pub is_armed: bool,
+    pub is_being_polled: bool,
+}
+
 pub struct ModelQp {
     pub real: Qp,
     pub spec: QpSpec,
     settings: Settings,
     xrc: bool,
     loopback: bool,
-    state: ibv_qp_state,
+    pub state: ibv_qp_state,
+    /// The furthest of RTR and RTS that the firmware has seen since RESET.
+    reached: ibv_qp_state,
     previous_size: u8,
+    batch: Option<Batch>,
     pub sends: Queue,
     pub receives: Option<Queue>,
 }
@@ -40,25 +59,53 @@ impl ModelQp {
             xrc: matches!(receiver, Receiver::None),
             loopback: false,
             state: IBV_QPS_RTS,
+            reached: IBV_QPS_RTS,
             previous_size: 0,
+            batch: None,
         }
     }
 
     pub fn set_loopback(&mut self, loopback: bool) {
         self.loopback = loopback;
-        self.real.pair().send.set_loopback(loopback);
+        self.real.modify(Modification { state: None, is_loopback: Some(loopback) }, true);
+    }
+
+    /// The kernel's table of transitions.
+    pub fn can_enter(&self, state: ibv_qp_state) -> bool {
+        match (self.state, state) {
+            (_, IBV_QPS_RESET) | (IBV_QPS_RESET | IBV_QPS_INIT, IBV_QPS_INIT) => true,
+            (from, IBV_QPS_ERR) => from != IBV_QPS_RESET,
+            (IBV_QPS_INIT, IBV_QPS_RTR) | (IBV_QPS_RTR, IBV_QPS_RTS) => true,
+            (from, to) => [from, to].iter().all(|state| [IBV_QPS_RTS, IBV_QPS_SQD].contains(state)),
+        }
     }
 
     pub fn enter(&mut self, state: ibv_qp_state) {
-        self.state = state;
-        self.real.pair().enter(state);
-        if state == IBV_QPS_RESET {
-            self.sends = Queue::new(self.real.send_ring);
-            self.receives = self.real.receive.map(|(ring, _)| Queue::new(ring));
-            self.previous_size = 0;
+        let is_allowed = self.can_enter(state);
+        self.real.modify(Modification { state: Some(state), is_loopback: None }, is_allowed);
+        if is_allowed && std::mem::replace(&mut self.state, state) != state {
+            match state {
+                IBV_QPS_RESET => self.restart(),
+                IBV_QPS_RTR | IBV_QPS_RTS => self.reached = state,
+                _ => {}
+            }
         }
         self.check_send_doorbell(false);
-        self.check_receive_doorbell(state == IBV_QPS_RTR);
+        self.check_receive_doorbell(is_allowed && state == IBV_QPS_RTR);
+    }
+
+    fn restart(&mut self) {
+        self.sends = Queue::new(self.real.send_ring);
+        self.receives = self.real.receive.map(|(ring, _)| Queue::new(ring));
+        (self.previous_size, self.reached) = (0, IBV_QPS_RESET);
+        if let Some(batch) = self.batch.as_mut().filter(|batch| !batch.requests.is_empty()) {
+            batch.errno.get_or_insert(libc::EINVAL);
+        }
+    }
+
+    /// Whether the provider must flush the queue that the firmware learns of in `state`.
+    pub fn flushes(&self, state: ibv_qp_state) -> bool {
+        self.state == IBV_QPS_ERR && self.reached < state
     }
 
     fn is_valid(&self, request: &Send, interface: Interface) -> bool {
@@ -73,44 +120,92 @@ impl ModelQp {
             && request.length() <= limit
     }
 
-    pub fn post_send(&mut self, requests: &[Send], interface: Interface) {
-        let mut requests = requests.to_vec();
-        if interface != Interface::PostSend {
-            requests.retain(|request| !matches!(request.opcode, Opcode::Unknown(_)));
-        }
-        let room = usize::from(self.spec.depth) - self.sends.waiting();
-        let expected = first_refusal(&requests, room, |request| self.is_valid(request, interface));
-        let posted = match interface {
-            Interface::PostSend => {
-                assert_eq!(self.real.post_send(&requests), expected);
-                accepted(&requests, expected)
-            }
-            Interface::Batch => {
-                assert_eq!(self.real.post_batch(&requests, false), expected.map_err(|bad| bad.0));
-                if expected.is_ok() { &requests[..] } else { &[] }
-            }
-            Interface::AbortedBatch => {
-                self.real.post_batch(&requests, true).map(|()| &[][..]).unwrap()
-            }
-        };
+    fn room(&self) -> usize {
+        usize::from(self.spec.depth) - self.sends.waiting()
+    }
 
-        let may_burst =
-            self.sends.waiting() == 0 && (requests.len() == 1 || self.settings.stock_doorbells);
-        let head = doorbell(self.spec.number, self.sends.posted().wrapping_add(1) as u16);
+    pub fn post_send(&mut self, requests: &[Send], interface: Interface, cq: CqState) {
+        if interface != Interface::PostSend {
+            requests.iter().for_each(|request| self.add_to_batch(request));
+            return self.end_batch(interface == Interface::AbortedBatch, cq);
+        }
+        let is_valid = |request: &Send| self.batch.is_none() && self.is_valid(request, interface);
+        let expected = first_refusal(requests, self.room(), is_valid);
+        assert_eq!(self.real.post_send(requests), expected);
+        self.check_posted(accepted(requests, expected), requests.len() == 1, cq);
+    }
+
+    pub fn start_batch(&mut self) {
+        if self.batch.is_none() {
+            self.real.start_batch();
+            self.batch = Some(Batch::default());
+        }
+    }
+
+    pub fn add_to_batch(&mut self, request: &Send) {
+        self.start_batch();
+        if !matches!(request.opcode, Opcode::Unknown(_)) {
+            self.check_latest();
+            self.real.add_to_batch(request);
+            self.batch.as_mut().unwrap().requests.push(request.clone());
+        }
+    }
+
+    fn check_latest(&mut self) {
+        let Batch { requests, errno } = self.batch.as_ref().unwrap();
+        let Some((latest, earlier)) = requests.split_last().filter(|_| errno.is_none()) else {
+            return;
+        };
+        let is_valid = |request: &&Send| self.is_valid(request, Interface::Batch);
+        let refusal = first_refusal(&[latest], self.room() - earlier.len(), is_valid);
+        self.batch.as_mut().unwrap().errno = refusal.err().map(|(errno, _)| errno);
+    }
+
+    pub fn end_batch(&mut self, abort: bool, cq: CqState) {
+        self.start_batch();
+        self.check_latest();
+        let Batch { requests, errno } = self.batch.take().unwrap();
+        assert_eq!(self.real.end_batch(abort).err(), errno.filter(|_| !abort));
+        let posted = if abort || errno.is_some() { &[] } else { &requests[..] };
+        self.check_posted(posted, requests.len() == 1, cq);
+    }
+
+    /// Holds the ring, the window and the doorbell to what has just been `posted`.
+    fn check_posted(&mut self, posted: &[Send], is_lone: bool, cq: CqState) {
+        let (sends, is_stock) = (&self.sends, self.settings.stock_doorbells);
+        let is_heard = !self.flushes(IBV_QPS_RTS);
+        let is_eligible = is_heard && (is_lone || is_stock);
+        let is_polled_idle = sends.waiting() == 0;
+        let may_burst = is_eligible && (is_polled_idle || !is_stock && sends.may_be_idle());
+        let is_seen_idle = !is_stock && !cq.is_being_polled && sends.is_plainly_idle();
+        let must_burst = is_eligible && (is_polled_idle || is_seen_idle);
+        let may_add = is_eligible && !is_stock && !cq.is_armed && !sends.has_cqe_on_its_way();
+
+        let head = doorbell(self.spec.number, sends.posted().wrapping_add(1) as u16);
         let mut burst = None;
         for (index, request) in posted.iter().enumerate() {
-            let bytes = self.fetch_send(request);
-            if index == 0 && may_burst {
-                burst = self.burst_for(request, bytes);
+            let (request, bytes, is_added) = self.fetch_send(request);
+            if index == 0 {
+                burst = self.burst_for(&request, bytes);
             }
+            assert!(!is_added || may_add && burst.is_some(), "a signal was added");
         }
-        let rung = posted.len() > usize::from(burst.is_some());
         let stored = self.real.window.take().map(|window| Burst::decode(&window));
+        let burst = burst.filter(|_| must_burst || may_burst && stored.is_some());
+        let rung = is_heard && posted.len() > usize::from(burst.is_some());
         assert_eq!(stored, burst.map(|burst| (head, burst)));
         self.check_send_doorbell(rung);
     }
 
-    fn fetch_send(&mut self, request: &Send) -> Vec<u8> {
+    /// Returns the request as the NIC has it, its WQE, and whether the provider added a signal.
+    fn fetch_send(&mut self, request: &Send) -> (Send, Vec<u8>, bool) {
+        let first = self.sends.ring.read(self.sends.offset, ELEMENT);
+        let signal = match request.signalled || self.spec.signal_all {
+            true => Signal::Program,
+            false if SendWqe::is_signalled(&first) => Signal::Added { needs_slot: true },
+            false => Signal::Nobody,
+        };
+        let request = &Send { signalled: signal != Signal::Nobody, ..request.clone() };
         let expected = self.wqe_for(request);
         let completion = Completion {
             id: request.id,
@@ -125,11 +220,11 @@ impl ModelQp {
             qp_num: self.spec.number.into(),
             ..Completion::default()
         };
-        let size = SendWqe::size(&self.sends.ring.read(self.sends.offset, ELEMENT));
-        let bytes = self.sends.fetch(size, expected.signalled, completion);
+        let size = SendWqe::size(&first);
+        let bytes = self.sends.fetch(size, signal, completion);
         assert_eq!(SendWqe::decode(&bytes), expected);
         self.previous_size = (size / ELEMENT) as u8;
-        bytes
+        (request.clone(), bytes, matches!(signal, Signal::Added { .. }))
     }
 
     fn wqe_for(&self, request: &Send) -> SendWqe {
@@ -149,7 +244,7 @@ impl ModelQp {
         }
         match opcode {
             Opcode::SendWithImm | Opcode::SendWithInv | Opcode::WriteWithImm => {
-                wqe.tag = request.tag
+                wqe.imm_or_rkey = request.imm_or_rkey
             }
             Opcode::CompareSwap => {
                 (wqe.compare, wqe.swap_or_add) = (request.compare_or_add, request.swap)
@@ -178,7 +273,10 @@ impl ModelQp {
 
     fn check_send_doorbell(&self, rung: bool) {
         let word = doorbell(self.spec.number, self.sends.posted() as u16);
-        assert_eq!(self.real.send_bell.record.all(), word, "the recovery record");
+        // A RESET reaches a queue only after its batch.
+        if self.batch.is_none() && !self.flushes(IBV_QPS_RTS) {
+            assert_eq!(self.real.send_bell.record.all(), word, "the recovery record");
+        }
         assert_eq!(self.real.send_bell.register.take(), rung.then_some(word));
     }
 
@@ -201,11 +299,12 @@ impl ModelQp {
             let mut buffers: Vec<_> = request.buffers.iter().map(narrowed).collect();
             buffers.resize(buffers.len().max(1), Buffer::default());
             let completion = Completion { id: request.id, ..Completion::default() };
-            let bytes = queue.fetch(buffers.len() * ELEMENT, true, completion);
+            let bytes = queue.fetch(buffers.len() * ELEMENT, Signal::Program, completion);
             assert_eq!(decode_receive(&bytes), buffers);
         }
-        self.check_receive_doorbell(!posted.is_empty());
-        let second = self.settings.iwarp && !posted.is_empty();
+        let rung = !posted.is_empty() && !self.flushes(IBV_QPS_RTR);
+        self.check_receive_doorbell(rung);
+        let second = self.settings.iwarp && rung;
         assert_eq!(
             self.real.second_receive_bell.take(),
             second.then(|| doorbell(!self.spec.number, 2))
@@ -215,7 +314,7 @@ impl ModelQp {
     fn check_receive_doorbell(&self, rung: bool) {
         if let (Some(queue), Some((_, bell))) = (&self.receives, self.real.receive) {
             let word = doorbell(!self.spec.number, queue.posted() as u16);
-            assert_eq!(bell.record.all(), word, "the recovery record");
+            assert!(bell.record.all() == word || self.flushes(IBV_QPS_RTR), "the recovery record");
             assert_eq!(bell.register.take(), rung.then_some(word));
         }
     }

@@ -1,5 +1,6 @@
 //! What an SRQ must show the NIC.
 
+use super::queue::Signal;
 use super::{Queue, accepted, first_refusal};
 use crate::device::{Cq, Settings, Srq};
 use crate::request::Receive;
@@ -32,7 +33,7 @@ impl ModelSrq {
         assert_eq!(self.real.post(requests), expected);
         for request in accepted(requests, expected) {
             let length = (1 + request.buffers.len()) * ELEMENT;
-            let bytes = self.queue.fetch(length, true, Completion::default());
+            let bytes = self.queue.fetch(length, Signal::Program, Completion::default());
             assert_eq!(decode_shared_receive(&bytes), (request.id, request.buffers.clone()));
         }
         let producers = [(self.queue.offset / ELEMENT) as u32, self.queue.posted()];

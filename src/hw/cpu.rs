@@ -1,0 +1,37 @@
+//! Atomics, threads and branch hints. The model checker, loom, replaces the first two.
+
+#[cfg(not(loom))]
+pub use std::{hint::spin_loop, sync::atomic};
+
+#[cfg(loom)]
+pub use loom::{hint::spin_loop, sync::atomic};
+
+/// Marks the branch that calls it as rare.
+#[cold]
+#[inline(always)]
+pub fn unlikely() {}
+
+/// An aligned address, so never 0 or 1. No two live threads have the same, but a new thread may get
+/// an ended one's.
+#[cfg(not(loom))]
+#[inline(always)]
+pub fn this_thread() -> usize {
+    let thread;
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: by the ABI, the thread's control block starts with its own address.
+    unsafe {
+        std::arch::asm!("mov {}, fs:0", out(reg) thread, options(nostack, pure, readonly));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: `pthread_self` takes nothing and cannot fail.
+    unsafe {
+        thread = libc::pthread_self() as usize;
+    }
+    thread
+}
+
+#[cfg(loom)]
+pub fn this_thread() -> usize {
+    loom::thread_local!(static MARK: Box<u64> = Box::new(0));
+    MARK.with(|mark| (&raw const **mark).addr())
+}

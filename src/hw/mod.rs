@@ -1,0 +1,15 @@
+//! What needs unsafe code below the C boundary: the memory and the registers shared with the NIC,
+//! and the locks and allocations of those who use them.
+
+mod barrier;
+pub mod cpu;
+pub mod cq_ring;
+pub mod doorbell;
+pub mod heap;
+pub mod lock;
+pub mod pages;
+pub mod poll_lock;
+pub mod ring;
+pub mod shuffle;
+pub mod srq_producers;
+pub mod window;

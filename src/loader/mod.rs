@@ -1,0 +1,94 @@
+//! Registration with whichever libibverbs loaded us.
+//!
+//! Anything unexpected means that we do not register, and the stock provider takes the device.
+
+mod library;
+mod ops;
+mod probe;
+
+use std::ffi::c_void;
+use std::ptr;
+
+use rdma_core_sys::kernel::{QEDR_ABI_VERSION, RDMA_DRIVER_QEDR};
+use rdma_core_sys::provider::{Device, DeviceOps, Match};
+
+use crate::error::{Error, Result, require};
+use crate::hw::heap::try_box;
+use crate::hw::lock::{Flag, Users};
+use crate::verbs::context::alloc_context;
+use crate::verbs::kernel::LIBRARY;
+use crate::verbs::log::{self, Level};
+use crate::verbs::outcome::{contain, set_errno};
+use crate::verbs::stats;
+
+const QLOGIC: u16 = 0x1077;
+const PCI_DEVICES: [u16; 12] = [
+    0x1629, 0x1634, 0x1636, 0x1644, 0x1654, 0x1656, 0x1664, 0x1666, 0x8070, 0x8090, 0x8170, 0x8190,
+];
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = on_load;
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static DESTRUCTOR: extern "C" fn() = on_exit;
+
+extern "C" fn on_exit() {
+    stats::finish();
+}
+
+extern "C" fn on_load() {
+    let errno = std::io::Error::last_os_error().raw_os_error();
+    if let Err(error) = contain(register) {
+        log::write(Level::Error, format_args!("not registering: {}", error.reason));
+    }
+    set_errno(errno.unwrap_or(0));
+}
+
+fn register() -> Result<()> {
+    log::start();
+    require(!cfg!(target_arch = "s390x"), Error::unsupported("s390x needs special PCI stores"))?;
+    let (library, register_driver) = library::find()?;
+    LIBRARY.get_or_init(|| library);
+
+    // SAFETY: the name ends in NUL. glibc's variable is one byte, which lasts as long as the process
+    // and is cleared before a second thread starts.
+    unsafe {
+        let flag = libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr());
+        flag.cast::<Flag>().as_ref().inspect(|flag| Users::follow(flag));
+    }
+
+    let by_driver =
+        Match { kind: Match::DRIVER_ID, driver_id: RDMA_DRIVER_QEDR.into(), ..Match::default() };
+    let by_pci = |device| Match { kind: Match::PCI, vendor: QLOGIC, device, ..Match::default() };
+    let mut matches = Vec::new();
+    matches.try_reserve_exact(PCI_DEVICES.len() + 2)?;
+    matches
+        .extend([by_driver].into_iter().chain(PCI_DEVICES.map(by_pci)).chain([Match::default()]));
+    let ops = try_box(DeviceOps {
+        name: c"qedr_rs".as_ptr(),
+        min_kernel_abi: QEDR_ABI_VERSION,
+        max_kernel_abi: QEDR_ABI_VERSION,
+        matches: matches.as_ptr(),
+        static_providers: 0,
+        match_device: 0,
+        alloc_context,
+        import_context: 0,
+        alloc_device,
+        uninit_device,
+    })?;
+    matches.leak();
+    // SAFETY: both tables are complete, and are never freed.
+    unsafe { register_driver(Box::into_raw(ops)) };
+    Ok(())
+}
+
+unsafe extern "C" fn alloc_device(_sysfs: *mut c_void) -> *mut Device {
+    try_box(Device::default()).map_or(ptr::null_mut(), Box::into_raw)
+}
+
+unsafe extern "C" fn uninit_device(device: *mut Device) {
+    // SAFETY: it came from `alloc_device`, and libibverbs is done with it.
+    drop(unsafe { Box::from_raw(device) });
+}

@@ -1,0 +1,290 @@
+//! The completion queue, as pollers, posters and control verbs use it.
+
+mod backlog;
+mod changes;
+mod decode;
+mod look_ahead;
+mod poll;
+mod reader;
+mod room;
+mod table;
+
+use std::collections::VecDeque;
+use std::slice;
+
+use qedr_hsi::RdmaPwmVal32Data;
+use rdma_core_sys::verbs::ibv_wc;
+
+use self::backlog::Pass;
+use self::changes::{Change, Changes};
+use self::decode::Output;
+pub use self::decode::WcSlot;
+use self::look_ahead::MOST_PER_POST;
+use self::poll::Poll;
+use self::reader::{Common, Reader};
+use self::room::Room;
+pub use self::room::{LEAST_SPARE, MOST_SPARE};
+pub(super) use self::table::{Handle, Place, Queue};
+use super::ledger::Counts;
+use crate::error::{Error, Result, require};
+use crate::hw::cpu::atomic::Ordering::{Relaxed, SeqCst};
+use crate::hw::cpu::atomic::{AtomicBool, AtomicU32};
+use crate::hw::cq_ring::CqRing;
+use crate::hw::doorbell::Doorbell;
+use crate::hw::heap::Shared;
+use crate::hw::lock::{Lock, Users};
+use crate::hw::poll_lock::PollLock;
+
+/// The backlog that a poster can use, as it may not allocate.
+const LEAST_BACKLOG: usize = 16;
+
+pub struct CqSetup {
+    pub ring: CqRing,
+    /// Slots beyond those that the program is promised.
+    pub spare: u32,
+    pub icid: u16,
+    pub doorbell: Doorbell<RdmaPwmVal32Data>,
+    pub stock_doorbells: bool,
+    pub pollers: Users,
+}
+
+/// What a CQ's lock guards.
+pub struct Poller {
+    reader: Reader,
+    /// The completion that an extended poll is at.
+    pub current: ibv_wc,
+}
+
+#[repr(C)]
+pub struct CompletionQueue {
+    common: Common,
+    pub poller: PollLock<Poller>,
+}
+
+impl CompletionQueue {
+    pub fn new(setup: CqSetup) -> Result<Shared<Self>> {
+        let mut backlog = VecDeque::new();
+        backlog.try_reserve_exact(LEAST_BACKLOG)?;
+        let reader = Reader { table: Default::default(), backlog, live_backlog: 0 };
+        Shared::new(Self {
+            common: Common {
+                ring: setup.ring,
+                is_unsettled: AtomicBool::new(false),
+                stock_doorbells: setup.stock_doorbells,
+                looked_at: AtomicU32::new(0),
+                room: Room::new(setup.spare, setup.icid, setup.doorbell),
+                changes: Lock::new(Changes::default(), Users::any_thread()),
+            },
+            poller: PollLock::new(Poller { reader, current: ibv_wc::default() }, setup.pollers),
+        })
+    }
+
+    /// How many CQEs may wait to be polled. The NIC leaves one slot free.
+    pub fn depth(&self) -> u32 {
+        self.common.ring.slots() - 1 - self.common.room.spare()
+    }
+
+    /// Makes the depth at least `depth`, out of the spare slots if need be.
+    pub fn resize(&self, depth: u32) -> Result<()> {
+        let Common { ring, room, .. } = &self.common;
+        // In the backlog, CQEs can be counted without those of added signals.
+        let set_aside = self.visit(|pass| {
+            pass.set_aside_until(|_| false);
+            pass.live_backlog()
+        });
+        let waiting = set_aside.unwrap_or(0) + ring.written_from(room.head());
+        require(waiting <= depth, Error::invalid("more CQEs than that are waiting"))?;
+        let spare = (ring.slots() - 1).checked_sub(depth);
+        let spare = spare.ok_or(Error::unsupported("a CQ's ring cannot grow"))?;
+        if spare < room.spare() {
+            room.shrink_spare(spare);
+        }
+        Ok(())
+    }
+
+    /// Takes no lock. Another thread's poll can make it say no too late, never yes too early.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        let cq = &self.common;
+        !cq.ring.is_written(cq.room.head()) && !cq.is_unsettled()
+    }
+
+    /// Fills the start of `completions`, and returns how many.
+    #[inline(always)]
+    pub fn poll(&self, poller: &mut Poller, completions: &mut [impl WcSlot]) -> usize {
+        self.fill(&mut poller.reader, completions)
+    }
+
+    /// Moves an extended poll to the next completion. False if there is none.
+    #[inline(always)]
+    pub fn poll_next(&self, poller: &mut Poller) -> bool {
+        self.fill(&mut poller.reader, slice::from_mut(&mut poller.current)) == 1
+    }
+
+    #[inline(always)]
+    fn fill(&self, reader: &mut Reader, completions: &mut [impl WcSlot]) -> usize {
+        let room = completions.len();
+        let mut poll = Poll::new(&self.common, &reader.table, completions);
+        let is_done = !self.common.stock_doorbells && poll.take_usual();
+        let free = poll.output.0;
+        if !is_done {
+            return room - self.fill_from_any(reader, free);
+        }
+        self.common.room.report_if_armed();
+        room - free.len()
+    }
+
+    /// Kept apart, so that the usual poll has its state in registers. Returns the room left.
+    #[inline(never)]
+    fn fill_from_any(&self, reader: &mut Reader, free: &mut [impl WcSlot]) -> usize {
+        let cq = &self.common;
+        let mut poll = Poll::new(cq, &reader.table, free);
+        while !cq.stock_doorbells && poll.take_fairly_usual() {
+            if poll.take_usual() {
+                cq.room.report_if_armed();
+                return poll.output.0.len();
+            }
+        }
+        let mut output = Output(poll.output.0);
+        Pass::new(cq, reader, cq.changes.lock()).poll(&mut output);
+        output.0.len()
+    }
+
+    /// Ends an extended poll, during which a control verb may have left a change.
+    #[inline(always)]
+    pub fn end_poll(&self, poller: &mut Poller) {
+        if self.common.is_unsettled() {
+            self.set_aside(poller, |changes| !changes.is_empty());
+        }
+    }
+
+    pub fn arm(&self, solicited_only: bool) {
+        // An added signal in the ring would raise the event at once.
+        if self.common.room.has_lent_slots()
+            && let Some(poller) = self.poller.try_visit()
+        {
+            look_ahead::consume_added_signals(&self.common, &poller.reader.table);
+        }
+        self.common.room.arm(solicited_only);
+    }
+
+    /// The NIC has raised an event.
+    pub fn disarm(&self) {
+        self.common.room.disarm();
+    }
+
+    /// Whether [`look_ahead`](Self::look_ahead) has anything to find.
+    #[inline(always)]
+    pub(super) fn has_unseen(&self) -> bool {
+        self.common.ring.is_written(look_ahead::unseen(&self.common))
+    }
+
+    /// Brings the send ledgers up to date with the ring, unless someone is reading it.
+    #[inline(always)]
+    pub(super) fn look_ahead(&self) {
+        let Some(mut poller) = self.poller.try_visit() else { return };
+        if self.common.is_unsettled() {
+            self.set_aside(&mut poller, |changes| !changes.is_empty());
+        }
+        look_ahead::consume_added_signals(&self.common, &poller.reader.table);
+        look_ahead::look_ahead(&self.common, &poller.reader.table);
+    }
+
+    /// Finds room for the CQE of an added signal, if the CQ should have one now.
+    #[inline(always)]
+    pub(super) fn lend_slot(&self) -> bool {
+        let room = &self.common.room;
+        room.welcomes_signal() && (room.lend_slot() || self.reclaim_slots() && room.lend_slot())
+    }
+
+    /// Added signals may be stuck behind CQEs that the program is slow to poll.
+    #[cold]
+    fn reclaim_slots(&self) -> bool {
+        let poller = self.common.room.has_lent_slots().then(|| self.poller.try_visit()).flatten();
+        poller.map(|mut poller| self.set_aside(&mut poller, |_| true)).is_some()
+    }
+
+    /// Neither waits nor allocates.
+    #[cold]
+    fn set_aside(&self, poller: &mut Poller, is_wanted: fn(&Changes) -> bool) {
+        if let Some(changes) = self.common.changes.try_lock().filter(|changes| is_wanted(changes)) {
+            Pass::new(&self.common, &mut poller.reader, changes).set_aside(MOST_PER_POST);
+        }
+    }
+
+    /// Has a control verb read the CQ, unless the program has a claim on it.
+    fn visit<R>(&self, work: impl FnOnce(&mut Pass) -> R) -> Option<R> {
+        let mut poller = self.poller.visit()?;
+        let mut pass = Pass::new(&self.common, &mut poller.reader, self.common.changes.lock());
+        let result = work(&mut pass);
+        pass.changes.free_spent();
+        Some(result)
+    }
+
+    /// Leaves a change for the next reader. One about CQEs so far takes effect after them.
+    fn change(&self, changes: &mut Changes, is_after_cqes: bool, change: Change) {
+        let Common { ring, room, is_unsettled, .. } = &self.common;
+        is_unsettled.store(true, SeqCst);
+        let head = room.head();
+        changes.push(
+            is_after_cqes.then(|| head.count().wrapping_add(ring.written_from(head))),
+            change,
+        );
+    }
+}
+
+/// A queue's place in a CQ. Once it has one, nothing that it asks of the CQ can fail.
+pub(super) struct Membership {
+    pub cq: Shared<CompletionQueue>,
+    pub place: Place,
+    queue: Queue,
+}
+
+impl Membership {
+    /// Nothing that a poller sees changes yet.
+    pub fn new(cq: &Shared<CompletionQueue>, xrc_id: Option<u16>) -> Result<Self> {
+        let place = cq.common.changes.lock().take_place(xrc_id)?;
+        Ok(Self { cq: cq.clone(), place, queue: Queue::None })
+    }
+
+    pub fn index(&self) -> u16 {
+        let (Place::Qp(index) | Place::XrcSrq(index)) = self.place;
+        index
+    }
+
+    /// Must come before each [`set_queue`](Self::set_queue) but the first.
+    pub fn prepare_to_change(&self) -> Result<()> {
+        self.cq.common.changes.lock().make_room()
+    }
+
+    /// From now on CQEs are about `queue`. Those of the queue before it complete nothing.
+    pub fn set_queue(&mut self, handle: Handle, qp_num: u32, queue: Queue) {
+        let (cq, old) = (&self.cq, std::mem::replace(&mut self.queue, queue.clone()));
+        let had_queue = old.is_retired().inspect(|retired| retired.store(true, Relaxed)).is_some();
+        let change = Change::Set { place: self.place, handle, qp_num, queue };
+        cq.change(&mut cq.common.changes.lock(), had_queue, change);
+        if had_queue {
+            // Nobody need ever poll for those CQEs, so they must not keep their slots.
+            cq.visit(|pass| pass.set_aside_until(|pass| pass.changes.is_empty()));
+        } else if let Some(mut poller) = cq.poller.try_visit() {
+            Pass::new(&cq.common, &mut poller.reader, cq.common.changes.lock()).make_due_changes();
+        }
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        if !matches!(self.queue, Queue::None) {
+            self.set_queue(Handle::default(), 0, Queue::None);
+        }
+        self.cq.common.changes.lock().give_up_place(self.place);
+    }
+}
+
+/// Completes with a flush error all that is posted on a queue which the firmware does not know.
+#[cold]
+pub(super) fn flush(cq: &CompletionQueue, place: Place, counts: &Counts) {
+    if !counts.awaits_flush.swap(true, SeqCst) {
+        cq.change(&mut cq.common.changes.lock(), true, Change::Flush(place));
+    }
+}

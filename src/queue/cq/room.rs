@@ -1,0 +1,203 @@
+//! What the NIC has been told of a CQ, and the use of the slots that the program was not promised.
+//!
+//! Some of those are *slack*: an unarmed CQ leaves as many consumed CQEs unreported, and so rings
+//! fewer doorbells. The others are lent to added signals.
+
+use qedr_hsi::{DbAggCmdSel, Le16, RdmaCqAggFlags, RdmaPwmVal32Data, RdmaPwmVal32Params};
+
+use crate::hw::cpu::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::hw::cpu::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use crate::hw::cpu::unlikely;
+use crate::hw::cq_ring::Position;
+use crate::hw::doorbell::Doorbell;
+use crate::hw::lock::{Lock, Users};
+
+/// As many spare slots as are of use, and as many as are worth another page.
+pub const MOST_SPARE: u32 = 128;
+pub const LEAST_SPARE: u32 = 16;
+const MOST_SLACK: u32 = 32;
+/// An added signal that is in flight when the CQ is armed wakes the program for nothing. This many
+/// sends then go without, so that a program that sleeps after each send seldom pays for one.
+const PAUSE_AFTER_ARMING: u32 = 256;
+
+struct CqDoorbell {
+    doorbell: Doorbell<RdmaPwmVal32Data>,
+    icid: Le16,
+    /// Repeated in each doorbell from arming until the event.
+    arm_flags: RdmaCqAggFlags,
+}
+
+impl CqDoorbell {
+    fn word(&self, consumed: u32) -> RdmaPwmVal32Data {
+        let params = RdmaPwmVal32Params::default().with_agg_cmd(DbAggCmdSel::SET);
+        RdmaPwmVal32Data {
+            icid: self.icid,
+            agg_flags: self.arm_flags,
+            params,
+            value: consumed.into(),
+        }
+    }
+}
+
+#[repr(C)]
+pub struct Room {
+    /// The [`Position`] of the oldest CQE in the ring. Only the holder of the CQ's lock moves it.
+    head: AtomicU64,
+    /// The count in the last doorbell.
+    reported: AtomicU32,
+    slack: AtomicU32,
+    /// Armings less events. An event may be read after the next arming, so only 0 means unarmed.
+    armings: AtomicU32,
+    /// Arming raises an event at once if the NIC knows of an unconsumed CQE. So while the backlog
+    /// has any, the NIC hears of one fewer than it could.
+    has_backlog: AtomicBool,
+    signal_slots: AtomicU32,
+    /// Of those slots, how many times one has been lent, and returned by a reader.
+    lent: AtomicU32,
+    returned: AtomicU32,
+    pause: AtomicU32,
+    /// Any thread may take events, so even a single-threaded CQ needs this lock.
+    doorbell: Lock<CqDoorbell>,
+}
+
+impl Room {
+    pub fn new(spare: u32, icid: u16, doorbell: Doorbell<RdmaPwmVal32Data>) -> Self {
+        let mut doorbell =
+            CqDoorbell { doorbell, icid: icid.into(), arm_flags: RdmaCqAggFlags::default() };
+        doorbell.doorbell.record(doorbell.word(0));
+        let slack = MOST_SLACK.min(spare / 2);
+        Self {
+            head: AtomicU64::new(Position::START.0),
+            reported: AtomicU32::new(0),
+            slack: AtomicU32::new(slack),
+            armings: AtomicU32::new(0),
+            has_backlog: AtomicBool::new(false),
+            signal_slots: AtomicU32::new(spare - slack),
+            lent: AtomicU32::new(0),
+            returned: AtomicU32::new(0),
+            pause: AtomicU32::new(0),
+            doorbell: Lock::new(doorbell, Users::any_thread()),
+        }
+    }
+
+    pub fn spare(&self) -> u32 {
+        self.slack.load(Relaxed) + self.signal_slots.load(Relaxed)
+    }
+
+    /// Hands all but `spare` slots over to the program.
+    pub fn shrink_spare(&self, spare: u32) {
+        let slack = self.slack.fetch_min(spare / 2, Relaxed).min(spare / 2);
+        self.signal_slots.fetch_min(spare - slack, Relaxed);
+        self.report_if_due(self.head());
+    }
+
+    #[inline(always)]
+    pub fn head(&self) -> Position {
+        Position(self.head.load(Acquire))
+    }
+
+    /// Moves the head, and tells the NIC if it must know. Only after this may a poster get back the
+    /// slot of a request, or of an added signal, whose CQE was before `head`.
+    #[inline(always)]
+    pub fn consume_to(&self, head: Position) {
+        // Release: we have finished reading the slots that the NIC may now get back.
+        self.head.store(head.0, Release);
+        if self.unreported(head) > self.slack.load(Relaxed) {
+            self.report();
+        }
+    }
+
+    /// Ends a poll. The NIC raises an event for any CQE that it believes unconsumed.
+    #[inline(always)]
+    pub fn report_if_armed(&self) {
+        if self.armings.load(Relaxed) != 0 {
+            self.report();
+        }
+    }
+
+    fn report_if_due(&self, head: Position) {
+        if self.unreported(head) > self.slack.load(Relaxed) {
+            self.report();
+        }
+    }
+
+    #[inline(always)]
+    fn unreported(&self, head: Position) -> u32 {
+        head.count().wrapping_sub(self.reported.load(Acquire))
+    }
+
+    pub fn set_has_backlog(&self, has_backlog: bool) {
+        self.has_backlog.store(has_backlog, Relaxed);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn report(&self) {
+        let mut doorbell = self.doorbell.lock();
+        let count = self.reportable();
+        if count != self.reported.load(Relaxed) {
+            self.ring(&mut doorbell, count);
+        }
+    }
+
+    fn reportable(&self) -> u32 {
+        let head = self.head();
+        let keeps_one = self.has_backlog.load(Relaxed) && self.unreported(head) > 0;
+        head.count().wrapping_sub(keeps_one.into())
+    }
+
+    fn ring(&self, cq: &mut CqDoorbell, count: u32) {
+        cq.doorbell.ring(cq.word(count));
+        // Last, or a poller could count on room that the NIC has not heard of.
+        self.reported.store(count, Release);
+    }
+
+    pub fn arm(&self, solicited_only: bool) {
+        if self.has_lent_slots() {
+            self.pause.store(PAUSE_AFTER_ARMING, Relaxed);
+        }
+        let mut doorbell = self.doorbell.lock();
+        self.armings.store(self.armings.load(Relaxed).saturating_add(1), Relaxed);
+        doorbell.arm_flags =
+            RdmaCqAggFlags::default().with_arm_se(solicited_only).with_arm(!solicited_only);
+        self.ring(&mut doorbell, self.reportable());
+    }
+
+    /// The NIC has raised an event.
+    pub fn disarm(&self) {
+        let mut doorbell = self.doorbell.lock();
+        self.armings.store(self.armings.load(Relaxed).saturating_sub(1), Relaxed);
+        doorbell.arm_flags = RdmaCqAggFlags::default();
+    }
+
+    /// Whether a send may add a signal, if there is a slot for it.
+    #[inline(always)]
+    pub fn welcomes_signal(&self) -> bool {
+        let pause = self.pause.load(Relaxed);
+        if pause > 0 {
+            unlikely();
+            // Posters may race here, which only lengthens the pause.
+            self.pause.store(pause - 1, Relaxed);
+        }
+        pause == 0 && self.armings.load(Relaxed) == 0
+    }
+
+    #[inline(always)]
+    pub fn lend_slot(&self) -> bool {
+        let (returned, slots) = (self.returned.load(Acquire), self.signal_slots.load(Relaxed));
+        let one_more =
+            |lent: u32| (lent.wrapping_sub(returned) < slots).then(|| lent.wrapping_add(1));
+        self.lent.fetch_update(Relaxed, Relaxed, one_more).is_ok()
+    }
+
+    #[inline(always)]
+    pub fn has_lent_slots(&self) -> bool {
+        self.lent.load(Relaxed) != self.returned.load(Relaxed)
+    }
+
+    /// For the holder of the CQ's lock.
+    #[inline(always)]
+    pub fn return_slots(&self, slots: u32) {
+        self.returned.store(self.returned.load(Relaxed).wrapping_add(slots), Release);
+    }
+}

@@ -1,0 +1,93 @@
+//! A send queue's lock, and how control verbs get past it.
+//!
+//! A batch holds the lock for as long as the program likes, so a control verb cannot wait for it.
+//! It leaves orders, which the next poster carries out.
+
+use super::batch::Batch;
+use super::ledger::{Ledger, QueueState, SendEntry};
+use super::send::Sender;
+use crate::error::Refusal;
+use crate::hw::cpu::atomic::AtomicBool;
+use crate::hw::cpu::atomic::Ordering::{Relaxed, SeqCst};
+use crate::hw::lock::{Guard, Lock, Users};
+
+/// What the lock guards.
+#[repr(C)]
+pub struct Poster {
+    pub sender: Sender,
+    pub batch: Batch,
+}
+
+pub(super) struct Orders {
+    pub state: QueueState,
+    pub is_loopback: bool,
+    must_restart: bool,
+    /// The ledger to restart with. Afterwards it is the old one, which a poster may not free.
+    ledger: Option<Ledger<SendEntry>>,
+}
+
+#[repr(C)]
+pub struct SendQueue {
+    has_orders: AtomicBool,
+    pub poster: Lock<Poster>,
+    orders: Lock<Orders>,
+}
+
+impl SendQueue {
+    pub(super) fn new(sender: Sender, users: Users) -> Self {
+        let state = QueueState::Closed;
+        let orders = Orders { state, is_loopback: false, must_restart: false, ledger: None };
+        Self {
+            has_orders: AtomicBool::new(false),
+            poster: Lock::new(Poster { sender, batch: Batch::default() }, users),
+            orders: Lock::new(orders, Users::any_thread()),
+        }
+    }
+
+    #[inline(always)]
+    pub fn lock(&self) -> Result<Guard<'_, Poster>, Refusal> {
+        let mut poster = self.poster.lock_unless_mine().ok_or(Refusal::InsideBatch)?;
+        self.catch_up(&mut poster);
+        Ok(poster)
+    }
+
+    #[inline(always)]
+    pub fn catch_up(&self, poster: &mut Poster) {
+        if self.has_orders.load(Relaxed) {
+            self.obey(poster);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn obey(&self, poster: &mut Poster) {
+        let mut orders = self.orders.lock();
+        self.has_orders.store(false, Relaxed);
+        if std::mem::take(&mut orders.must_restart)
+            && let Some(ledger) = &mut orders.ledger
+        {
+            poster.sender.restart(ledger);
+            poster.batch.lose_requests();
+        }
+        poster.sender.enter(orders.state, orders.is_loopback);
+    }
+
+    pub(super) fn order(&self, change: impl FnOnce(&mut Orders)) {
+        let mut orders = self.orders.lock();
+        change(&mut orders);
+        self.has_orders.store(true, SeqCst);
+    }
+
+    /// Closes the queue and empties it. That is done at once if it can be, as the kernel may ring
+    /// the recovery record at any time.
+    pub(super) fn reset(&self, ledger: Ledger<SendEntry>) {
+        self.order(|orders| {
+            (orders.state, orders.must_restart) = (QueueState::Closed, true);
+            orders.ledger = Some(ledger);
+        });
+        if let Some(mut poster) = self.poster.lock_unless_parked() {
+            self.obey(&mut poster);
+            self.orders.lock().ledger = None;
+        }
+    }
+}

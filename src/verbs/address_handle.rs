@@ -1,0 +1,44 @@
+//! Address handles. The kernel gives programs none, and no QP here could use one, but UCX creates
+//! them to find out which GIDs work. So they exist in user space alone.
+
+use std::ffi::c_int;
+
+use rdma_core_sys::verbs::{ibv_ah, ibv_ah_attr};
+
+use super::context::OpenContext;
+use super::domain::{Domain, Pd};
+use super::object::{Blank, Body, Doomed, Object};
+use super::outcome::{NULL_ARGUMENT, created, status};
+use crate::error::{Error, require};
+use crate::hw::heap::Shared;
+
+pub struct Ah {
+    _domain: Shared<Domain>,
+}
+
+impl Body for Ah {
+    type Header = ibv_ah;
+    type Public = ibv_ah;
+}
+
+/// The checks and their errors are those of the kernel's `rdma_create_user_ah`.
+pub extern "C" fn create_ah(pd: Object<Pd>, path: Option<&ibv_ah_attr>) -> *mut ibv_ah {
+    created("ibv_create_ah", || {
+        let (context, path) = (OpenContext::of(pd), path.ok_or(NULL_ARGUMENT)?);
+        require(!context.iwarp, Error::unsupported("iWARP has no address handles"))?;
+        let port = context.port(path.port_num)?;
+        require(path.is_global != 0, Error::invalid("RoCE needs a GRH"))?;
+        let is_in_table = i32::from(path.grh.sgid_index) < port.gid_tbl_len;
+        require(is_in_table, Error::invalid("sgid_index is past the GID table"))?;
+        let empty = Error { errno: libc::ENODATA, reason: "the GID table's entry is empty" };
+        require(context.source_gid(path)? != [0; 16], empty)?;
+
+        let mut blank = Blank::<Ah>::new()?;
+        *blank.header() = ibv_ah { context: pd.context(), pd: pd.public(), handle: 0 };
+        Ok(blank.finish(Ah { _domain: pd.0.clone() }))
+    })
+}
+
+pub extern "C" fn destroy_ah(ah: Doomed<Ah>) -> c_int {
+    status("ibv_destroy_ah", || ah.destroy(|_| Ok(())))
+}

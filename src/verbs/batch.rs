@@ -1,0 +1,209 @@
+//! The `ibv_wr_*` functions.
+
+use std::ffi::{c_int, c_void};
+use std::mem::transmute;
+
+use qedr_hsi::{Be32, MAX_INLINE_ROCE};
+use rdma_core_sys::verbs::*;
+
+use super::object::Object;
+use super::outcome::refused;
+use super::queues::Qp;
+use super::work_request::{SGE_LIMIT, array};
+use crate::error::Refusal;
+use crate::hw::lock::Guard;
+use crate::hw::shuffle::Shuffle;
+use crate::queue::batch::Draft;
+use crate::queue::request::{Operation, Remote, Request, refuse};
+use crate::queue::send_queue::{Poster, SendQueue};
+
+/// A QP, as the calls after `ibv_wr_start` receive it.
+///
+/// The man page has them made only by whoever started the batch. So if the send queue's lock is
+/// parked, it is the caller's. If it is not, they do nothing.
+#[repr(transparent)]
+pub struct OpenBatch<'a>(Object<'a, Qp>);
+
+impl<'a> OpenBatch<'a> {
+    #[inline(always)]
+    fn poster(&mut self) -> Option<(&'a SendQueue, &mut Poster)> {
+        let queue = &self.0.body().pair().ok()?.send;
+        // SAFETY: the lock is this caller's, and the reference borrows its only `OpenBatch`.
+        Some((queue, unsafe { queue.poster.parked() }?))
+    }
+
+    #[inline(always)]
+    fn again(&mut self) -> OpenBatch<'_> {
+        OpenBatch(self.0)
+    }
+
+    #[inline(always)]
+    fn end(self) -> Option<Guard<'a, Poster>> {
+        // SAFETY: the lock is this caller's, which gives up its `OpenBatch` for the guard.
+        unsafe { self.0.body().pair().ok()?.send.poster.unpark() }
+    }
+
+    #[inline(always)]
+    fn edit(mut self, change: impl FnOnce(&mut Draft) -> Result<(), Refusal>) {
+        if let Some((_, poster)) = self.poster() {
+            poster.batch.edit(change);
+        }
+    }
+
+    /// Starts a request, with the `wr_id` and the flags that the program has put in the QP.
+    #[inline(always)]
+    fn add<V: Variant>(mut self, operation: Operation) {
+        let header = self.0.header();
+        let Some((queue, poster)) = self.poster() else { return };
+        queue.catch_up(poster);
+        if !poster.batch.is_empty() {
+            // SAFETY: `install` is given only a variant that this CPU can run.
+            unsafe { V::STAGE_LATEST(self.again()) };
+        }
+        // SAFETY: the QP is live, and only the batch's owner writes these two fields.
+        let (wr_id, flags) = unsafe { ((*header).public.wr_id, (*header).public.wr_flags) };
+        if let Some((_, poster)) = self.poster() {
+            poster.batch.add(Request { wr_id, operation, flags, remote_srq: 0 });
+        }
+    }
+}
+
+/// The two functions that write inline data to the ring, compiled for some CPU.
+pub(super) trait Variant {
+    const STAGE_LATEST: unsafe extern "C" fn(OpenBatch);
+    const COMPLETE: unsafe extern "C" fn(OpenBatch) -> c_int;
+}
+
+/// This CPU must be able to run `V`.
+pub(super) fn install<V: Variant>(qp: &mut ibv_qp_ex) {
+    macro_rules! set {
+        ($($field:ident = $function:expr;)*) => {$(
+            // SAFETY: the function has the field's signature, with our types for the pointers.
+            qp.$field = Some(unsafe { transmute($function as *const ()) });
+        )*};
+    }
+    #[allow(clippy::missing_transmute_annotations)]
+    {
+        set! {
+            wr_start = start;
+            wr_complete = V::COMPLETE;
+            wr_abort = abort;
+            wr_send = send::<V>;
+            wr_send_imm = send_with_imm::<V>;
+            wr_send_inv = send_with_inv::<V>;
+            wr_rdma_write = write::<V>;
+            wr_rdma_write_imm = write_with_imm::<V>;
+            wr_rdma_read = read::<V>;
+            wr_atomic_cmp_swp = compare_swap::<V>;
+            wr_atomic_fetch_add = fetch_add::<V>;
+            wr_set_sge = set_sge;
+            wr_set_sge_list = set_sge_list;
+            wr_set_inline_data = set_inline;
+            wr_set_inline_data_list = set_inline_list;
+            wr_set_xrc_srqn = set_remote_srq;
+        }
+    }
+}
+
+extern "C" fn start(qp: Object<Qp>) {
+    let Ok(pair) = qp.pair() else { return };
+    match pair.send.poster.lock_unless_mine() {
+        Some(poster) => poster.park(),
+        None => OpenBatch(qp).edit(|_| refuse(Refusal::OutOfOrder)),
+    }
+}
+
+#[inline(always)]
+pub(super) fn stage_latest(mut batch: OpenBatch, shuffle: impl Shuffle) {
+    if let Some((_, Poster { sender, batch })) = batch.poster() {
+        batch.stage_latest(sender, shuffle);
+    }
+}
+
+#[inline(always)]
+pub(super) fn complete(
+    mut open: OpenBatch,
+    shuffle: impl Shuffle,
+    stage_latest: impl FnOnce(OpenBatch),
+) -> c_int {
+    if let Some((queue, poster)) = open.poster() {
+        queue.catch_up(poster);
+        if poster.batch.is_list() {
+            stage_latest(open.again());
+        }
+    }
+    let outcome = match open.end().as_deref_mut() {
+        Some(Poster { sender, batch }) => batch.complete(sender, shuffle),
+        None => refuse(Refusal::OutOfOrder),
+    };
+    outcome.map_or_else(|refusal| refused("ibv_wr_complete", refusal.into()), |()| 0)
+}
+
+extern "C" fn abort(mut open: OpenBatch) {
+    if let Some((queue, poster)) = open.poster() {
+        queue.catch_up(poster);
+    }
+    if let Some(Poster { sender, batch }) = open.end().as_deref_mut() {
+        batch.abort(sender);
+    }
+}
+
+/// Defines the functions that each start a request.
+macro_rules! builders {
+    ($($name:ident($($argument:ident: $type:ty),*) => $operation:expr;)*) => {$(
+        extern "C" fn $name<V: Variant>(batch: OpenBatch $(, $argument: $type)*) {
+            batch.add::<V>($operation);
+        }
+    )*};
+}
+
+builders! {
+    send() => Operation::send();
+    send_with_imm(immediate: u32) => Operation::send_with_imm(big_endian(immediate));
+    send_with_inv(rkey: u32) => Operation::send_with_inv(rkey);
+    write(rkey: u32, address: u64) => Operation::write(Remote { address, rkey });
+    write_with_imm(rkey: u32, address: u64, immediate: u32) =>
+        Operation::write_with_imm(Remote { address, rkey }, big_endian(immediate));
+    read(rkey: u32, address: u64) => Operation::read(Remote { address, rkey });
+    compare_swap(rkey: u32, address: u64, compare: u64, swap: u64) =>
+        Operation::compare_swap(Remote { address, rkey }, compare, swap);
+    fetch_add(rkey: u32, address: u64, add: u64) => Operation::fetch_add(Remote { address, rkey }, add);
+}
+
+#[inline(always)]
+fn big_endian(immediate: u32) -> Be32 {
+    zerocopy::transmute!(immediate)
+}
+
+extern "C" fn set_sge(batch: OpenBatch, lkey: u32, addr: u64, length: u32) {
+    batch.edit(|draft| draft.set_sges(&[ibv_sge { addr, length, lkey }]));
+}
+
+unsafe extern "C" fn set_sge_list(batch: OpenBatch, count: usize, list: *const ibv_sge) {
+    // SAFETY: the program passes a list with its length, and it is copied before this returns.
+    batch.edit(|draft| draft.set_sges(unsafe { array(list, count, SGE_LIMIT) }?));
+}
+
+const INLINE_LIMIT: (usize, Refusal) = (MAX_INLINE_ROCE, Refusal::InlineTooLong);
+
+unsafe extern "C" fn set_inline(batch: OpenBatch, start: *mut c_void, length: usize) {
+    // SAFETY: the program passes a buffer with its length, and it is copied before this returns.
+    let data = unsafe { array(start.cast(), length, INLINE_LIMIT) };
+    batch.edit(|draft| draft.set_inline([data].into_iter()));
+}
+
+unsafe extern "C" fn set_inline_list(batch: OpenBatch, count: usize, list: *const ibv_data_buf) {
+    const MOST: usize = isize::MAX as usize / size_of::<ibv_data_buf>();
+    // SAFETY: the program passes a list with its length, and each buffer in it with its own.
+    batch.edit(|draft| unsafe {
+        let pieces = array(list, count, (MOST, Refusal::InlineTooLong))?.iter();
+        draft.set_inline(pieces.map(|piece| array(piece.addr.cast(), piece.length, INLINE_LIMIT)))
+    });
+}
+
+extern "C" fn set_remote_srq(batch: OpenBatch, number: u32) {
+    batch.edit(|draft| {
+        draft.set_remote_srq(number);
+        Ok(())
+    });
+}

@@ -1,0 +1,289 @@
+//! Opening a device, and the queries on it.
+
+use std::ffi::{c_int, c_void};
+use std::io::Write;
+use std::marker::PhantomData;
+use std::mem::transmute;
+use std::ops::Deref;
+use std::os::fd::RawFd;
+use std::ptr;
+
+use qedr_hsi::{MAX_INLINE_IWARP, MAX_INLINE_ROCE, MAX_MESSAGE_BYTES, MAX_SGES};
+use rdma_core_sys::kernel::*;
+use rdma_core_sys::provider::{
+    Command, FIRST_ABI_WITH_FD_ARRAY, GetContext, GetContextWithFds, Response,
+};
+use rdma_core_sys::verbs::*;
+
+use super::kernel::{Library, command, library, outcome};
+use super::log::{self, Level};
+use super::object::{Body, Object};
+use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, created, only_known, status};
+use super::settings::Settings;
+use super::stats;
+use crate::error::{Error, Result, require};
+use crate::hw::doorbell::{Doorbell, Register, TRANSFER_BYTES, Word};
+use crate::hw::heap::{Shared, try_box};
+use crate::hw::pages::{Pages, page_size};
+use crate::hw::window::DoorbellPage;
+use crate::queue::MAX_DEPTH;
+use crate::queue::send::DpmLimits;
+
+/// The firmware counts a ring's pages in 16 bits, and one slot stays free.
+const MAX_CQ_DEPTH: u32 = 65535 * 128 - 1;
+
+pub struct Context {
+    device: RawFd,
+    pub page: Shared<DoorbellPage>,
+    pub iwarp: bool,
+    pub stock_doorbells: bool,
+    pub dpm: DpmLimits,
+    pub edpm_always_acks: bool,
+    pub max_send_wr: u32,
+    pub max_recv_wr: u32,
+    pub max_srq_wr: u32,
+    pub max_cqe: u32,
+    pub max_inline: u16,
+}
+
+impl Context {
+    fn new(
+        device: RawFd,
+        iwarp: bool,
+        kernel: &qedr_alloc_ucontext_resp,
+        settings: Settings,
+    ) -> Result<Self> {
+        let offers = |flag| u32::from(kernel.dpm_flags) & flag != 0;
+        let (ldpm_limit, transfer_bytes, edpm_limit) = match offers(QEDR_DPM_SIZES_SET) {
+            true => (kernel.ldpm_limit_size, kernel.edpm_trans_size, kernel.edpm_limit_size),
+            false => (QEDR_LDPM_MAX_SIZE as u16, QEDR_EDPM_TRANS_SIZE as u8, 0),
+        };
+        let edpm_limit = if edpm_limit == 0 { MAX_INLINE_ROCE as u16 } else { edpm_limit };
+        // Our bursts have their fences at fixed places.
+        let dpm = settings.dpm && usize::from(transfer_bytes).is_multiple_of(TRANSFER_BYTES);
+        let edpm = !iwarp && offers(QEDR_DPM_TYPE_ROCE_ENHANCED);
+        let ldpm =
+            offers(if iwarp { QEDR_DPM_TYPE_IWARP_LEGACY } else { QEDR_DPM_TYPE_ROCE_LEGACY });
+        let many_windows = kernel.wids_enabled != 0 && !settings.stock_doorbells;
+        let windows = if many_windows { kernel.wid_count.into() } else { 1 };
+        let pages = Pages::from_kernel(device, kernel.db_pa, kernel.db_size as usize)?;
+        let depth = |kernel_limit: u32| kernel_limit.min(MAX_DEPTH.into());
+        Ok(Self {
+            device,
+            page: DoorbellPage::new(pages, windows)?,
+            iwarp,
+            stock_doorbells: settings.stock_doorbells,
+            dpm: DpmLimits {
+                edpm: (dpm && edpm).then_some(edpm_limit),
+                ldpm: (dpm && ldpm).then_some(ldpm_limit),
+            },
+            edpm_always_acks: offers(QEDR_DPM_TYPE_ROCE_EDPM_MODE),
+            max_send_wr: depth(kernel.max_send_wr),
+            max_recv_wr: depth(kernel.max_recv_wr),
+            max_srq_wr: depth(kernel.max_srq_wr),
+            max_cqe: kernel.max_cqes.min(MAX_CQ_DEPTH),
+            max_inline: if iwarp { MAX_INLINE_IWARP } else { MAX_INLINE_ROCE } as u16,
+        })
+    }
+
+    /// The doorbell at `offset`, with the recovery record that the kernel offers under `key`.
+    pub fn doorbell<W: Word>(&self, offset: u32, key: u64) -> Result<Doorbell<W>> {
+        let record = (key != 0).then(|| Pages::from_kernel(self.device, key, page_size()));
+        Doorbell::new(Register::new(&self.page, offset)?, record.transpose()?)
+    }
+
+    pub fn require_xrc(&self) -> Result<()> {
+        require(!self.iwarp, Error::unsupported("iWARP has no XRC"))
+    }
+}
+
+/// A context, as an entry point receives it: one that [`alloc_context`] made, and open for `'a`.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct OpenContext<'a>(*mut ibv_context, PhantomData<&'a Context>);
+
+/// Where the pointer to our [`Context`] is kept: just past libibverbs' part.
+fn link(context: *mut ibv_context) -> *mut *mut Context {
+    context.wrapping_add(1).cast()
+}
+
+impl<'a> OpenContext<'a> {
+    /// A program closes a context only after it is done with the context's objects.
+    pub fn of<B: Body>(object: Object<'a, B>) -> Self {
+        Self(object.context(), PhantomData)
+    }
+
+    pub fn raw(self) -> *mut ibv_context {
+        self.0
+    }
+
+    pub fn port(self, number: u8) -> Result<ibv_port_attr> {
+        // Later releases have a longer struct.
+        let mut attributes = [ibv_port_attr::default(); 2];
+        let (room, mut command) =
+            (attributes.as_mut_ptr(), Command::<ib_uverbs_query_port>::default());
+        // SAFETY: the context is open, and the attributes have room.
+        unsafe { command!(ibv_cmd_query_port(self.0, number, room; command)) }?;
+        Ok(attributes[0])
+    }
+
+    /// Zeros for an empty entry of the table.
+    pub fn source_gid(self, path: &ibv_ah_attr) -> Result<[u8; 16]> {
+        let mut gid = ibv_gid::default();
+        // SAFETY: the context is open, and a GID is plain bytes.
+        unsafe {
+            command!(ibv_query_gid(self.0, path.port_num, path.grh.sgid_index.into(), &mut gid))?;
+            Ok(gid.raw)
+        }
+    }
+}
+
+impl Deref for OpenContext<'_> {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        // SAFETY: `alloc_context` wrote the link, and only closing the context frees its target.
+        unsafe { &**link(self.0) }
+    }
+}
+
+/// Returns the start of a `verbs_context`. It owns `fd` from here on, even if it fails.
+///
+/// # Safety
+/// `device` is one of ours, and `fd` is open on it.
+pub unsafe extern "C" fn alloc_context(
+    device: *mut ibv_device,
+    fd: c_int,
+    _: *mut c_void,
+) -> *mut c_void {
+    created("ibv_open_device", || {
+        let library = library()?;
+        let (functions, offset) = (&library.functions, library.context_offset);
+        let size = offset + size_of::<ibv_context>() + size_of::<*mut Context>();
+        // SAFETY: the allocation has the measured layout and room for the link, and the table has
+        // each verb in its measured slot.
+        unsafe {
+            let start =
+                (functions._verbs_init_and_alloc_context)(device, fd, size, 0, RDMA_DRIVER_QEDR);
+            require(!start.is_null(), Error::OUT_OF_MEMORY)?;
+            let opened = open(library, start, (*device).node_type == IBV_NODE_RNIC, fd);
+            let ours = opened.and_then(try_box).inspect_err(|_| release(library, start))?;
+            link(start.byte_add(offset).cast()).write(Box::into_raw(ours));
+            (functions.verbs_set_ops)(start, library.ops.as_ptr().cast());
+            Ok(start)
+        }
+    })
+}
+
+/// # Safety
+/// `start` is a `verbs_context` that libibverbs has initialised on `fd`.
+unsafe fn open(library: &Library, start: *mut c_void, iwarp: bool, fd: RawFd) -> Result<Context> {
+    let settings = Settings::from_environment()?;
+    let mut command = Command::<ib_uverbs_get_context, qedr_alloc_ucontext_req>::default();
+    let mut response = Response::<ib_uverbs_get_context_resp, qedr_alloc_ucontext_resp>::default();
+    command.driver.context_flags =
+        QEDR_ALLOC_UCTX_EDPM_MODE | QEDR_ALLOC_UCTX_DB_REC | QEDR_SUPPORT_DPM_SIZES;
+    let (command_size, response_size) = (size_of_val(&command), size_of_val(&response));
+    // SAFETY: each buffer comes with its size, and the ABI number tells the signature.
+    outcome(unsafe {
+        let (command, response) = ((&raw mut command).cast(), (&raw mut response).cast());
+        if library.abi < FIRST_ABI_WITH_FD_ARRAY {
+            (library.get_context)(start, command, command_size, response, response_size)
+        } else {
+            let get_context = transmute::<GetContext, GetContextWithFds>(library.get_context);
+            get_context(start, command, command_size, ptr::null_mut(), response, response_size)
+        }
+    })?;
+    let context = Context::new(fd, iwarp, &response.driver, settings)?;
+    stats::start();
+    let offered = |limit: Option<u16>| if limit.is_some() { "on" } else { "off" };
+    let (edpm, ldpm) = (offered(context.dpm.edpm), offered(context.dpm.ldpm));
+    let (transport, abi) = (if iwarp { "iWARP" } else { "RoCE" }, library.abi);
+    log::write(
+        Level::Info,
+        format_args!(
+            "opened a device: {transport}, EDPM {edpm}, LDPM {ldpm}, libibverbs ABI {abi}"
+        ),
+    );
+    Ok(context)
+}
+
+/// # Safety
+/// `start` came from `_verbs_init_and_alloc_context`, and is not used again.
+unsafe fn release(library: &Library, start: *mut c_void) {
+    // SAFETY: libibverbs initialised it, in memory from calloc.
+    unsafe {
+        (library.functions.verbs_uninit_context)(start);
+        libc::free(start);
+    }
+}
+
+/// # Safety
+/// The context is not used again.
+pub unsafe extern "C" fn free_context(context: OpenContext) {
+    status("ibv_close_device", || {
+        let library = library()?;
+        // SAFETY: this undoes `alloc_context`, once.
+        unsafe {
+            drop(Box::from_raw(*link(context.0)));
+            release(library, context.0.byte_sub(library.context_offset).cast());
+        }
+        Ok(())
+    });
+}
+
+/// # Safety
+/// `attributes` has `size` bytes, which is at least its `orig_attr`.
+pub unsafe extern "C" fn query_device(
+    context: OpenContext,
+    input: Option<&ibv_query_device_ex_input>,
+    attributes: *mut ibv_device_attr_ex,
+    size: usize,
+) -> c_int {
+    status("ibv_query_device", || {
+        only_known(input.map_or(0, |input| input.comp_mask), 0, UNKNOWN_MASK)?;
+        let mut response = ib_uverbs_ex_query_device_resp::default();
+        let (input, mut length) =
+            (input.map_or(ptr::null(), ptr::from_ref), size_of_val(&response));
+        // SAFETY: the context is open, and both buffers come with their sizes.
+        let attributes = unsafe {
+            command!(ibv_cmd_query_device_any(
+                context.0,
+                input,
+                attributes,
+                size,
+                &mut response,
+                &mut length
+            ))?;
+            &mut (*attributes).orig_attr
+        };
+        let [major, minor, revision, build] = (response.base.fw_ver as u32).to_be_bytes();
+        let mut firmware = [0; 16];
+        let _ = write!(&mut firmware[..], "{major}.{minor}.{revision}.{build}");
+        attributes.fw_ver.iter_mut().zip(firmware).for_each(|(place, byte)| *place = byte as _);
+        // The kernel says 0 for the first, and one more than works for the second.
+        attributes.max_srq_sge = MAX_SGES as c_int;
+        attributes.max_cqe = context.max_cqe as c_int;
+        Ok(())
+    })
+}
+
+/// # Safety
+/// `attributes` is NULL, or as long as this libibverbs' `ibv_port_attr`.
+pub unsafe extern "C" fn query_port(
+    context: OpenContext,
+    port: u8,
+    attributes: *mut ibv_port_attr,
+) -> c_int {
+    status("ibv_query_port", || {
+        require(!attributes.is_null(), NULL_ARGUMENT)?;
+        let mut command = Command::<ib_uverbs_query_port>::default();
+        // SAFETY: the context is open, and the attributes have room.
+        unsafe {
+            command!(ibv_cmd_query_port(context.0, port, attributes; command))?;
+            // The kernel says one byte more than a request can hold.
+            (*attributes).max_msg_sz = (*attributes).max_msg_sz.min(MAX_MESSAGE_BYTES);
+        }
+        Ok(())
+    })
+}

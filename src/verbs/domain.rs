@@ -1,0 +1,156 @@
+//! Protection, parent, thread and XRC domains.
+//!
+//! The kernel knows nothing of parent and thread domains, so their users are counted here.
+
+use std::ffi::c_int;
+
+use rdma_core_sys::kernel::*;
+use rdma_core_sys::provider::{self, Command, Response};
+use rdma_core_sys::verbs::*;
+
+use super::context::OpenContext;
+use super::kernel::command;
+use super::object::{Blank, Body, Doomed, Object};
+use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, created, only_known, status};
+use crate::error::{Error, Result, require};
+use crate::hw::heap::Shared;
+use crate::hw::window::ReservedWindow;
+
+/// It stays in use while anything but its [`Pd`] owns it.
+#[derive(Default)]
+pub struct Domain {
+    /// A parent domain's protection domain.
+    inner: Option<Shared<Domain>>,
+    thread: Option<Shared<ThreadDomain>>,
+}
+
+struct ThreadDomain {
+    /// `None` if there was none to spare. Its QPs then use a common window when one is free.
+    window: Option<Shared<ReservedWindow>>,
+}
+
+impl Domain {
+    pub fn is_parent(&self) -> bool {
+        self.inner.is_some()
+    }
+
+    pub fn has_thread_domain(&self) -> bool {
+        self.thread.is_some()
+    }
+
+    pub fn window(&self) -> Option<Shared<ReservedWindow>> {
+        self.thread.as_ref()?.window.clone()
+    }
+}
+
+pub struct Pd(pub Shared<Domain>);
+
+impl Body for Pd {
+    type Header = ibv_pd;
+    type Public = ibv_pd;
+}
+
+pub struct Td(Shared<ThreadDomain>);
+
+impl Body for Td {
+    type Header = ibv_td;
+    type Public = ibv_td;
+}
+
+pub struct Xrcd;
+
+impl Body for Xrcd {
+    type Header = provider::Xrcd;
+    type Public = ibv_xrcd;
+}
+
+fn require_unused<T>(domain: &Shared<T>) -> Result<()> {
+    require(domain.has_one_owner(), Error { errno: libc::EBUSY, reason: "the domain is in use" })
+}
+
+pub extern "C" fn alloc_pd(context: OpenContext) -> *mut ibv_pd {
+    created("ibv_alloc_pd", || {
+        let (blank, domain) = (Blank::new()?, Shared::new(Domain::default())?);
+        let mut command = Command::<ib_uverbs_alloc_pd>::default();
+        let mut response = Response::<ib_uverbs_alloc_pd_resp, qedr_alloc_pd_uresp>::default();
+        // SAFETY: the context is open and the header blank.
+        unsafe { command!(ibv_cmd_alloc_pd(context.raw(), blank.public(); command, response)) }?;
+        Ok(blank.finish(Pd(domain)))
+    })
+}
+
+/// # Safety
+/// The domains that `attributes` names are NULL or live.
+pub unsafe extern "C" fn alloc_parent_domain(
+    context: OpenContext,
+    attributes: Option<&ibv_parent_domain_init_attr>,
+) -> *mut ibv_pd {
+    created("ibv_alloc_parent_domain", || {
+        let &ibv_parent_domain_init_attr { pd, td, comp_mask, .. } =
+            attributes.ok_or(NULL_ARGUMENT)?;
+        let reason = "custom allocators, or unknown comp_mask bits";
+        only_known(comp_mask, IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT, reason)?;
+        // SAFETY: both are the caller's, and a live PD's header does not change.
+        let (pd, header, td) = unsafe {
+            let td = (!td.is_null()).then(|| Object::<Td>::named(td, context.raw()));
+            (Object::<Pd>::named(pd, context.raw())?, pd.read(), td.transpose()?)
+        };
+        require(!pd.0.is_parent(), Error::invalid("a parent domain cannot be inside another"))?;
+        let domain = Domain { inner: Some(pd.0.clone()), thread: td.map(|td| td.0.clone()) };
+
+        let mut blank = Blank::<Pd>::new()?;
+        // Commands take it for the protection domain itself.
+        *blank.header() = header;
+        Shared::new(domain).map(|domain| blank.finish(Pd(domain)))
+    })
+}
+
+pub extern "C" fn dealloc_pd(pd: Doomed<Pd>) -> c_int {
+    let release = |pd: Object<Pd>| {
+        require_unused(&pd.0)?;
+        // SAFETY: the header is live, and `ibv_cmd_alloc_pd` filled it unless it is a parent's.
+        if pd.0.is_parent() { Ok(()) } else { unsafe { command!(ibv_cmd_dealloc_pd(pd.public())) } }
+    };
+    status("ibv_dealloc_pd", || pd.destroy(release))
+}
+
+pub extern "C" fn alloc_td(
+    context: OpenContext,
+    attributes: Option<&ibv_td_init_attr>,
+) -> *mut ibv_td {
+    created("ibv_alloc_td", || {
+        only_known(attributes.ok_or(NULL_ARGUMENT)?.comp_mask, 0, UNKNOWN_MASK)?;
+        let mut blank = Blank::<Td>::new()?;
+        blank.header().context = context.raw();
+        let window = ReservedWindow::new(&context.page).map(Shared::new).transpose()?;
+        Shared::new(ThreadDomain { window }).map(|domain| blank.finish(Td(domain)))
+    })
+}
+
+pub extern "C" fn dealloc_td(td: Doomed<Td>) -> c_int {
+    status("ibv_dealloc_td", || td.destroy(|td| require_unused(&td.0)))
+}
+
+pub extern "C" fn open_xrcd(
+    context: OpenContext,
+    attributes: Option<&mut ibv_xrcd_init_attr>,
+) -> *mut ibv_xrcd {
+    created("ibv_open_xrcd", || {
+        context.require_xrc()?;
+        let (attributes, blank) = (attributes.ok_or(NULL_ARGUMENT)?, Blank::new()?);
+        let (xrcd, size) = (blank.raw_header(), size_of::<provider::Xrcd>() as c_int);
+        let mut command = Command::<ib_uverbs_open_xrcd>::default();
+        let mut response = ib_uverbs_open_xrcd_resp::default();
+        // SAFETY: the context is open, and the header is blank and has that size.
+        unsafe {
+            command!(ibv_cmd_open_xrcd(context.raw(), xrcd, size, attributes; command, response))
+        }?;
+        Ok(blank.finish(Xrcd))
+    })
+}
+
+pub extern "C" fn close_xrcd(xrcd: Doomed<Xrcd>) -> c_int {
+    // SAFETY: the header is live, and `ibv_cmd_open_xrcd` filled it.
+    let release = |xrcd: Object<Xrcd>| unsafe { command!(ibv_cmd_close_xrcd(xrcd.header())) };
+    status("ibv_close_xrcd", || xrcd.destroy(release))
+}

@@ -1,0 +1,28 @@
+//! The C entry points, one file for each kind of object. They turn pointers into references, and
+//! errors into errno.
+//!
+//! What C promises of an argument is stated once, on the type that receives it: see [`object`] and
+//! [`work_request`]. So most entry points are safe functions.
+
+pub mod address_handle;
+pub mod batch;
+pub mod context;
+pub mod cq;
+pub mod domain;
+mod environment;
+pub mod kernel;
+pub mod log;
+pub mod object;
+pub mod outcome;
+pub mod poll;
+pub mod post_recv;
+mod post_send;
+pub mod qp;
+pub mod qp_create;
+pub mod queues;
+pub mod region;
+mod settings;
+pub mod srq;
+pub mod stats;
+pub mod variants;
+pub mod work_request;

@@ -1,0 +1,46 @@
+//! How a verb's result reaches C.
+
+use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::log::{self, Level};
+use crate::error::{Error, Result, require};
+
+pub const UNKNOWN_MASK: &str = "unsupported comp_mask bits";
+pub const NULL_ARGUMENT: Error = Error::invalid("a required argument is NULL");
+
+pub fn only_known(mask: impl Into<u64>, known: u32, reason: &'static str) -> Result<()> {
+    require(mask.into() & !u64::from(known) == 0, Error::unsupported(reason))
+}
+
+/// Logs why `verb` failed, sets `errno`, and returns it.
+#[cold]
+#[inline(never)]
+pub fn refused(verb: &str, error: Error) -> c_int {
+    log::write(Level::Error, format_args!("{verb}: {error}"));
+    set_errno(error.errno);
+    error.errno
+}
+
+pub fn set_errno(errno: c_int) {
+    // SAFETY: each thread has its own errno.
+    unsafe { *libc::__errno_location() = errno };
+}
+
+pub fn contain<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let bug = Error { errno: libc::EIO, reason: "internal error" };
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(bug))
+}
+
+/// Runs a control verb that returns 0 or an errno.
+pub fn status(verb: &str, work: impl FnOnce() -> Result<()>) -> c_int {
+    contain(work).map_or_else(|error| refused(verb, error), |()| 0)
+}
+
+/// Runs a control verb that returns an object, or NULL and `errno`.
+pub fn created<T>(verb: &str, work: impl FnOnce() -> Result<*mut T>) -> *mut T {
+    contain(work).unwrap_or_else(|error| {
+        refused(verb, error);
+        std::ptr::null_mut()
+    })
+}

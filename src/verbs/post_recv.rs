@@ -1,0 +1,105 @@
+//! `ibv_post_recv` and `ibv_post_srq_recv`.
+
+use std::ffi::c_int;
+use std::slice;
+
+use super::object::Object;
+use super::queues::{Qp, Srq};
+use super::work_request::{BadWr, RecvWr};
+use crate::error::Refusal;
+use crate::hw::cpu::unlikely;
+use crate::hw::lock::{Guard, Lock};
+use crate::queue::receive::{Receiver, Receives, StageReceive};
+
+#[inline(always)]
+fn receiver(qp: &Qp) -> Option<&Lock<Receiver>> {
+    qp.pair().ok()?.receive.as_ref()
+}
+
+/// A lone receive with one SGE needs no loop, and so no registers saved. A refusal changes
+/// nothing, so the general path can meet it again and report it.
+pub extern "C" fn post_recv(qp: Object<Qp>, wr: Option<&RecvWr>, bad: BadWr<RecvWr>) -> c_int {
+    let Some(wr) = wr else { return bad.accept() };
+    if wr.next().is_none()
+        && let Some(sge) = wr.only_sge()
+        && let Some(receiver) = receiver(&qp)
+        && receiver.lock().try_post_alone(wr.wr_id(), sge)
+    {
+        return bad.accept();
+    }
+    post_to_qp(qp, wr, bad)
+}
+
+#[inline(never)]
+extern "C" fn post_to_qp(qp: Object<Qp>, wr: &RecvWr, bad: BadWr<RecvWr>) -> c_int {
+    const VERB: &str = "ibv_post_recv";
+    match receiver(&qp).map(Lock::lock) {
+        None => bad.refuse_at(VERB, wr, Refusal::NoQueue),
+        Some(receiver) if receiver.rings_for_each() => post_list(VERB, receiver, true, wr, bad),
+        Some(receiver) => post_list(VERB, receiver, false, wr, bad),
+    }
+}
+
+pub extern "C" fn post_srq_recv(
+    srq: Object<Srq>,
+    wr: Option<&RecvWr>,
+    bad: BadWr<RecvWr>,
+) -> c_int {
+    let Some(wr) = wr else { return bad.accept() };
+    if wr.next().is_none()
+        && let Some(sge) = wr.only_sge()
+    {
+        let mut receiver = srq.queue.receiver.lock();
+        if receiver.staging().stage(wr.wr_id(), slice::from_ref(sge)).is_ok() {
+            receiver.post_staged();
+            drop(receiver);
+            return bad.accept();
+        }
+    }
+    post_to_srq(srq, wr, bad)
+}
+
+#[inline(never)]
+extern "C" fn post_to_srq(srq: Object<Srq>, wr: &RecvWr, bad: BadWr<RecvWr>) -> c_int {
+    post_list("ibv_post_srq_recv", srq.queue.receiver.lock(), false, wr, bad)
+}
+
+#[inline(always)]
+fn post_list(
+    verb: &str,
+    mut receiver: Guard<impl Receives>,
+    one_by_one: bool,
+    head: &RecvWr,
+    bad: BadWr<RecvWr>,
+) -> c_int {
+    let (mut next, mut refused) = (Some(head), None);
+    while next.is_some() {
+        let mut staging = receiver.staging();
+        while let Some(wr) = next.take() {
+            match stage(&mut staging, wr) {
+                Ok(()) => next = wr.next(),
+                Err(refusal) => refused = Some((wr, refusal)),
+            }
+            if one_by_one {
+                break;
+            }
+        }
+        drop(staging);
+        receiver.post_staged();
+    }
+    drop(receiver);
+    match refused {
+        None => bad.accept(),
+        Some((wr, refusal)) => bad.refuse_at(verb, wr, refusal),
+    }
+}
+
+#[inline(always)]
+fn stage(staging: &mut impl StageReceive, wr: &RecvWr) -> Result<(), Refusal> {
+    if let Some(sge) = wr.only_sge() {
+        // The usual case, with the loop over the SGEs folded away.
+        return staging.stage(wr.wr_id(), slice::from_ref(sge));
+    }
+    unlikely();
+    staging.stage(wr.wr_id(), wr.sges()?)
+}

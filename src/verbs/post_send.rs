@@ -1,0 +1,151 @@
+//! `ibv_post_send`. [`variants`](super::variants) compiles these for each CPU and common shape.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+
+use qedr_hsi::MAX_INLINE_ROCE;
+use rdma_core_sys::verbs::*;
+
+use super::queues::Qp;
+use super::work_request::{BadWr, SendWr, Sges};
+use crate::error::Refusal;
+use crate::hw::shuffle::Shuffle;
+use crate::queue::batch::gather;
+use crate::queue::request::{Payload, Request};
+use crate::queue::send::{Mark, Sender, Staging};
+
+const VERB: &str = "ibv_post_send";
+
+/// Where inline data from several SGEs is joined.
+type Scratch = MaybeUninit<[u8; MAX_INLINE_ROCE]>;
+
+/// The fields of a request that decide which of the others are read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Shape {
+    pub opcode: ibv_wr_opcode,
+    /// The most bytes in each inline SGE, or 0 if the request is not inline.
+    pub inline: usize,
+}
+
+impl Shape {
+    #[inline(always)]
+    pub fn of(wr: &SendWr) -> Self {
+        Self { opcode: wr.opcode(), inline: if wr.is_inline() { MAX_INLINE_ROCE } else { 0 } }
+    }
+}
+
+/// Posts a list of one, which has this shape and these SGEs.
+#[inline(always)]
+pub fn post_lone(
+    qp: &Qp,
+    (wr, shape, sges): (&SendWr, Shape, Result<Sges, Refusal>),
+    bad: BadWr<SendWr>,
+    shuffle: impl Shuffle,
+) -> c_int {
+    match try_post_lone(qp, (wr, shape, sges), shuffle) {
+        Ok(()) => bad.accept(),
+        Err(refusal) => bad.refuse_at(VERB, wr, refusal),
+    }
+}
+
+#[inline(always)]
+fn try_post_lone(
+    qp: &Qp,
+    (wr, shape, sges): (&SendWr, Shape, Result<Sges, Refusal>),
+    shuffle: impl Shuffle,
+) -> Result<(), Refusal> {
+    let (mut poster, mut scratch) = (qp.pair()?.send.lock()?, Scratch::uninit());
+    let (request, payload) = parse(wr, shape, sges, &mut scratch)?;
+    poster.sender.post_alone(&request, payload, shuffle)
+}
+
+/// `stage_some` stages at least the request that it is given, and moves on to the next.
+#[inline(always)]
+pub fn post_list<'a>(
+    qp: &Qp,
+    head: &'a SendWr,
+    bad: BadWr<SendWr>,
+    stage_some: impl Fn(&mut Staging, &'a SendWr) -> Staged<'a>,
+) -> c_int {
+    let mut poster = match qp.pair().and_then(|pair| pair.send.lock()) {
+        Ok(poster) => poster,
+        Err(refusal) => return bad.refuse_at(VERB, head, refusal),
+    };
+    let sender = &mut poster.sender;
+    let start = sender.wants_head().then(|| sender.mark());
+    let (mut staging, mut staged) = (sender.staging(), Ok(Some(head)));
+    while let Ok(Some(wr)) = staged {
+        staged = stage_some(&mut staging, wr);
+    }
+    drop(staging);
+    match start {
+        Some(start) => post_with_head(sender, start, head),
+        None => sender.post_staged(),
+    }
+    drop(poster);
+    match staged {
+        Ok(_) => bad.accept(),
+        Err((wr, refusal)) => bad.refuse_at(VERB, wr, refusal),
+    }
+}
+
+/// The next request of the list, or the one that was refused.
+pub type Staged<'a> = Result<Option<&'a SendWr>, (&'a SendWr, Refusal)>;
+
+#[inline(always)]
+pub fn stage_one<'a>(
+    staging: &mut Staging,
+    (wr, shape, sges): (&'a SendWr, Shape, Result<Sges, Refusal>),
+    shuffle: impl Shuffle,
+) -> Staged<'a> {
+    let mut scratch = Scratch::uninit();
+    let (request, payload) = parse(wr, shape, sges, &mut scratch).map_err(|why| (wr, why))?;
+    staging.stage(&request, payload, shuffle).map_err(|why| (wr, why))?;
+    Ok(wr.next())
+}
+
+/// Stages requests for as long as they have this shape and one SGE.
+#[inline(always)]
+pub fn stage_run<'a>(
+    staging: &mut Staging,
+    mut wr: &'a SendWr,
+    shape: Shape,
+    shuffle: impl Shuffle,
+) -> Staged<'a> {
+    while let Some(sge) = wr.only_sge().filter(|_| Shape::of(wr) == shape) {
+        let Some(next) = stage_one(staging, (wr, shape, Ok(sge.list())), shuffle)? else {
+            return Ok(None);
+        };
+        wr = next;
+    }
+    Ok(Some(wr))
+}
+
+#[cold]
+#[inline(never)]
+fn post_with_head(sender: &mut Sender, start: Mark, head: &SendWr) {
+    match parse(head, Shape::of(head), head.sges(), &mut Scratch::uninit()) {
+        Ok((request, payload)) => sender.post_with_head(start, &request, payload),
+        Err(_) => sender.post_staged(),
+    }
+}
+
+#[inline(always)]
+fn parse<'a>(
+    wr: &SendWr,
+    shape: Shape,
+    sges: Result<Sges<'a>, Refusal>,
+    scratch: &'a mut Scratch,
+) -> Result<(Request, Payload<'a>), Refusal> {
+    let (request, sges) = (wr.request(shape.opcode)?, sges?);
+    if shape.inline == 0 || !request.operation.opcode().takes_inline_data() {
+        return Ok((request, Payload::Sges(sges.all())));
+    }
+    // SAFETY: the shape is the request's own, so it is flagged inline, and the opcode takes that.
+    let mut pieces = unsafe { sges.inline_pieces(shape.inline) };
+    let data = match sges.all() {
+        [_] => pieces.next().unwrap_or(Ok(&[]))?,
+        _ => gather(scratch.write([0; MAX_INLINE_ROCE]), pieces)?,
+    };
+    Ok((request, Payload::Inline(data)))
+}

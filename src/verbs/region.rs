@@ -1,0 +1,49 @@
+//! Memory regions.
+
+use std::ffi::{c_int, c_void};
+
+use rdma_core_sys::kernel::{ib_uverbs_reg_mr, ib_uverbs_reg_mr_resp};
+use rdma_core_sys::provider::{self, Command};
+use rdma_core_sys::verbs::{IBV_ACCESS_ON_DEMAND, ibv_mr};
+
+use super::domain::{Domain, Pd};
+use super::kernel::command;
+use super::object::{Blank, Body, Doomed, Object};
+use super::outcome::{created, status};
+use crate::error::{Error, require};
+use crate::hw::heap::Shared;
+
+pub struct Mr {
+    _domain: Shared<Domain>,
+}
+
+impl Body for Mr {
+    type Header = provider::Mr;
+    type Public = ibv_mr;
+}
+
+pub extern "C" fn reg_mr(
+    pd: Object<Pd>,
+    start: usize,
+    length: usize,
+    iova: u64,
+    access: c_int,
+) -> *mut ibv_mr {
+    created("ibv_reg_mr", || {
+        require(access as u32 & IBV_ACCESS_ON_DEMAND == 0, Error::unsupported("on-demand paging"))?;
+        let blank = Blank::new()?;
+        let (domain, mr) = (pd.public(), blank.raw_header());
+        let mut command = Command::<ib_uverbs_reg_mr>::default();
+        let mut response = ib_uverbs_reg_mr_resp::default();
+        // SAFETY: the PD is live and the header blank. Only the kernel follows `start`, and checks.
+        unsafe {
+            command!(ibv_cmd_reg_mr(domain, start as *mut c_void, length, iova, access, mr; command, response))
+        }?;
+        Ok(blank.finish(Mr { _domain: pd.0.clone() }))
+    })
+}
+
+pub extern "C" fn dereg_mr(mr: Doomed<Mr>) -> c_int {
+    // SAFETY: the header is live, and `ibv_cmd_reg_mr` filled it.
+    status("ibv_dereg_mr", || mr.destroy(|mr| unsafe { command!(ibv_cmd_dereg_mr(mr.header())) }))
+}

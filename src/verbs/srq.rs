@@ -1,0 +1,148 @@
+//! Creating, changing and destroying SRQs.
+
+use std::ffi::{c_int, c_void};
+
+use qedr_hsi::MAX_SGES;
+use rdma_core_sys::kernel::*;
+use rdma_core_sys::provider::{Command, Response};
+use rdma_core_sys::verbs::*;
+
+use super::context::OpenContext;
+use super::domain::{Pd, Xrcd};
+use super::kernel::command;
+use super::object::{Blank, Doomed, Object};
+use super::outcome::{NULL_ARGUMENT, created, only_known, status};
+use super::queues::{Cq, Srq};
+use super::variants;
+use crate::error::{Error, Result, require};
+use crate::queue::shared_receive::SharedReceiveQueue;
+
+pub extern "C" fn create_srq(
+    pd: Object<Pd>,
+    attributes: Option<&mut ibv_srq_init_attr>,
+) -> *mut ibv_srq {
+    created("ibv_create_srq", || {
+        let ibv_srq_init_attr { srq_context, attr } = attributes.ok_or(NULL_ARGUMENT)?;
+        create(pd, *srq_context, attr, None)
+    })
+}
+
+/// # Safety
+/// `wanted` is NULL, or reaches to the last field that its mask names, and names live objects.
+pub unsafe extern "C" fn create_srq_ex(
+    context: OpenContext,
+    wanted: *mut ibv_srq_init_attr_ex,
+) -> *mut ibv_srq {
+    const XRC: u32 = IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
+    // SAFETY: the fields after the mask are read only if it names them.
+    created("ibv_create_srq_ex", || unsafe {
+        require(!wanted.is_null(), NULL_ARGUMENT)?;
+        let (mask, raw) = ((*wanted).comp_mask, context.raw());
+        let known = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | XRC;
+        only_known(mask, known, "tag matching, or unknown comp_mask bits")?;
+        let xrc = match (mask & IBV_SRQ_INIT_ATTR_TYPE != 0).then(|| (*wanted).srq_type) {
+            None | Some(IBV_SRQT_BASIC) => None,
+            Some(IBV_SRQT_XRC) => {
+                context.require_xrc()?;
+                require(mask & XRC == XRC, NULL_ARGUMENT)?;
+                let cq = Object::<Cq>::named((*wanted).cq, raw)?.not_inherited()?;
+                Some((Object::named((*wanted).xrcd, raw)?, cq))
+            }
+            Some(_) => return Err(Error::unsupported("only basic and XRC SRQs exist")),
+        };
+        require(mask & IBV_SRQ_INIT_ATTR_PD != 0, NULL_ARGUMENT)?;
+        create(Object::named((*wanted).pd, raw)?, (*wanted).srq_context, &mut (*wanted).attr, xrc)
+    })
+}
+
+fn create(
+    pd: Object<Pd>,
+    srq_context: *mut c_void,
+    attr: &mut ibv_srq_attr,
+    xrc: Option<(Object<Xrcd>, Object<Cq>)>,
+) -> Result<*mut ibv_srq> {
+    let context = OpenContext::of(pd);
+    let is_possible = (1..=context.max_srq_wr).contains(&attr.max_wr);
+    require(is_possible, Error::invalid("max_wr is not from 1 to max_srq_wr"))?;
+    require(attr.max_sge <= MAX_SGES as u32, Error::invalid("max_sge is over 4"))?;
+    let mut queue =
+        SharedReceiveQueue::new(attr.max_wr as u16, variants::users(Some(&pd.0), false))?;
+    let driver = {
+        let receiver = queue.receiver.lock();
+        qedr_create_srq_ureq {
+            prod_pair_addr: receiver.producer_pages().address(),
+            srq_addr: receiver.ring_pages().address(),
+            srq_len: receiver.ring_pages().bytes() as u64,
+        }
+    };
+
+    let mut blank = Blank::<Srq>::new()?;
+    let mut response = Response::<ib_uverbs_create_srq_resp, qedr_create_srq_uresp>::default();
+    if let Some((xrcd, cq)) = xrc {
+        let mut command = Command::<ib_uverbs_create_xsrq, _> { driver, ..Default::default() };
+        let mut wanted = ibv_srq_init_attr_ex {
+            srq_context,
+            attr: *attr,
+            comp_mask: IBV_SRQ_INIT_ATTR_TM - 1,
+            srq_type: IBV_SRQT_XRC,
+            pd: pd.public(),
+            xrcd: xrcd.public(),
+            cq: cq.public(),
+            tm_cap: ibv_tm_cap::default(),
+        };
+        let (raw, srq) = (context.raw(), blank.raw_header());
+        // SAFETY: the three objects are live, and the header is blank.
+        unsafe { command!(ibv_cmd_create_srq_ex(raw, srq, &mut wanted; command, response)) }?;
+        if let Err(error) = queue.complete_in(&cq.queue, response.driver.srq_id) {
+            // SAFETY: the kernel has just filled the header.
+            return unsafe { command!(ibv_cmd_destroy_srq(blank.public())) }.and(Err(error));
+        }
+    } else {
+        let mut command = Command::<ib_uverbs_create_srq, _> { driver, ..Default::default() };
+        let (srq, mut wanted) = (blank.public(), ibv_srq_init_attr { srq_context, attr: *attr });
+        // SAFETY: the PD is live, and the header is blank.
+        unsafe { command!(ibv_cmd_create_srq(pd.public(), srq, &mut wanted; command, response)) }?;
+    }
+    // libibverbs sets these for some ways of creating an SRQ, in some releases.
+    let public = &mut blank.header().public;
+    (public.pd, public.srq_context) = (pd.public(), srq_context);
+    attr.max_sge = MAX_SGES as u32;
+    Ok(blank.finish(Srq { queue, id: response.driver.srq_id, domain: Some(pd.0.clone()) }))
+}
+
+pub extern "C" fn modify_srq(
+    srq: Object<Srq>,
+    attributes: Option<&mut ibv_srq_attr>,
+    mask: c_int,
+) -> c_int {
+    status("ibv_modify_srq", || {
+        only_known(mask as u32, IBV_SRQ_LIMIT | IBV_SRQ_MAX_WR, "unknown attr_mask bits")?;
+        require(mask as u32 & IBV_SRQ_MAX_WR == 0, Error::invalid("an SRQ cannot be resized"))?;
+        let (srq, attributes) = (srq.not_inherited()?, attributes.ok_or(NULL_ARGUMENT)?);
+        let mut command = Command::<ib_uverbs_modify_srq>::default();
+        // SAFETY: the SRQ is live, and the attributes are a reference.
+        unsafe { command!(ibv_cmd_modify_srq(srq.public(), attributes, mask; command)) }
+    })
+}
+
+pub extern "C" fn query_srq(srq: Object<Srq>, attributes: Option<&mut ibv_srq_attr>) -> c_int {
+    status("ibv_query_srq", || {
+        let attributes = attributes.ok_or(NULL_ARGUMENT)?;
+        let mut command = Command::<ib_uverbs_query_srq>::default();
+        // SAFETY: the SRQ is live, and the attributes are ours to fill.
+        unsafe { command!(ibv_cmd_query_srq(srq.public(), attributes; command)) }?;
+        // The kernel answers with the device's limits, not this SRQ's.
+        (attributes.max_wr, attributes.max_sge) = (srq.queue.depth.into(), MAX_SGES as u32);
+        Ok(())
+    })
+}
+
+pub extern "C" fn get_srq_num(srq: Object<Srq>, number: Option<&mut u32>) -> c_int {
+    status("ibv_get_srq_num", || number.map(|number| *number = srq.id.into()).ok_or(NULL_ARGUMENT))
+}
+
+pub extern "C" fn destroy_srq(srq: Doomed<Srq>) -> c_int {
+    // SAFETY: the header is live, and the command that created the SRQ filled it.
+    let release = |srq: Object<Srq>| unsafe { command!(ibv_cmd_destroy_srq(srq.public())) };
+    status("ibv_destroy_srq", || srq.destroy(release))
+}
