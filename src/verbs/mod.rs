@@ -19,6 +19,7 @@ pub mod post_recv;
 mod post_send;
 pub mod qp;
 pub mod qp_create;
+mod qp_number;
 pub mod queues;
 pub mod region;
 mod settings;

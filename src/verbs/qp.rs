@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use rdma_core_sys::kernel::{ib_uverbs_modify_qp, ib_uverbs_query_qp};
+use rdma_core_sys::kernel::ib_uverbs_query_qp;
 use rdma_core_sys::provider::Command;
 use rdma_core_sys::verbs::*;
 
@@ -10,8 +10,8 @@ use super::context::OpenContext;
 use super::kernel::command;
 use super::object::{Doomed, Object};
 use super::outcome::{NULL_ARGUMENT, status};
+use super::qp_number::tell_kernel;
 use super::queues::Qp;
-use crate::error::Result;
 use crate::queue::pair::Modification;
 
 pub extern "C" fn modify_qp(
@@ -41,16 +41,9 @@ pub extern "C" fn modify_qp(
                     mask,
                 )?;
             }
-            tell_kernel(qp, attributes, mask)
+            qp.number.modify(qp, before, attributes, mask)
         })
     })
-}
-
-fn tell_kernel(qp: Object<Qp>, attributes: &ibv_qp_attr, mask: u32) -> Result<()> {
-    let mut command = Command::<ib_uverbs_modify_qp>::default();
-    let attributes = std::ptr::from_ref(attributes).cast_mut();
-    // SAFETY: the QP is live, and the attributes are only read.
-    unsafe { command!(ibv_cmd_modify_qp(qp.public(), attributes, mask as c_int; command)) }
 }
 
 /// When in doubt, do without EDPM.
@@ -72,7 +65,9 @@ pub extern "C" fn query_qp(
         let mask = mask & (IBV_QP_RATE_LIMIT - 1) as c_int;
         let mut command = Command::<ib_uverbs_query_qp>::default();
         // SAFETY: the QP is live, and the two structs are ours to fill.
-        unsafe { command!(ibv_cmd_query_qp(qp.public(), attributes, mask, initial; command)) }?;
+        qp.number.query(attributes, |attributes| unsafe {
+            command!(ibv_cmd_query_qp(qp.public(), attributes, mask, initial; command))
+        })?;
         // The kernel does not know what our queues hold, and says that every QP signals all.
         (attributes.cap, initial.cap) = (qp.capacity, qp.capacity);
         initial.sq_sig_all = qp.sq_sig_all.into();

@@ -281,6 +281,7 @@ impl Plan<'_> {
             capacity,
             sq_sig_all: caps.sq_sig_all,
             has_srq: self.srq.is_some(),
+            number: Default::default(),
             domain: Some(domain.clone()),
         })
     }
@@ -294,6 +295,7 @@ fn without_queues(mut blank: Blank<Qp>) -> *mut ibv_qp {
         capacity,
         sq_sig_all: false,
         has_srq: false,
+        number: Default::default(),
         domain: None,
     })
 }

@@ -20,6 +20,7 @@ pub struct QpTable<T> {
     entries: Slab<Entry<T>>,
     by_icid: BTreeSet<(u16, QpId)>,
     free: BTreeSet<u16>,
+    supplied: usize,
 }
 
 struct Entry<T> {
@@ -32,22 +33,23 @@ struct Entry<T> {
 
 impl<T> Default for QpTable<T> {
     fn default() -> Self {
-        Self { entries: Slab::new(), by_icid: BTreeSet::new(), free: BTreeSet::new() }
+        Self { entries: Slab::new(), by_icid: BTreeSet::new(), free: BTreeSet::new(), supplied: 0 }
     }
 }
 
 impl<T> QpTable<T> {
     /// Adds even icids to those that may be given out.
     pub fn supply(&mut self, icids: impl IntoIterator<Item = u16>) {
-        self.free.extend(icids);
+        self.supplied += icids.into_iter().filter(|icid| self.free.insert(*icid)).count();
     }
 
     pub fn has_free_icid(&self) -> bool {
         !self.free.is_empty()
     }
 
+    /// The QPs that count against the NIC's limit: those whose icid is not free.
     pub fn count(&self) -> usize {
-        self.entries.len()
+        self.supplied - self.free.len()
     }
 
     pub fn icid(&self, id: QpId) -> Option<u16> {

@@ -298,6 +298,7 @@ impl Qp {
             capacity: ibv_qp_cap::default(),
             sq_sig_all: spec.signal_all,
             has_srq: matches!(receiver, Receiver::Shared(..)),
+            number: Default::default(),
             domain: None,
         }));
         let window = Memory::of(page.pages()).part(0, WINDOW_BYTES);
