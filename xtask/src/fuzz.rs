@@ -9,7 +9,7 @@ use xshell::{Cmd, Shell, cmd};
 use crate::packages;
 
 const CARGO_FUZZ: &str = "cargo-fuzz@^0.13";
-const DECODER: &[&str] = &["src/queue/decode.rs", "src/queue/poll.rs"];
+const DECODER: &[&str] = &["src/queue/cq/decode.rs", "src/queue/cq/poll.rs"];
 
 #[derive(clap::Args, Default)]
 pub struct Options {

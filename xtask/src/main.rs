@@ -41,7 +41,10 @@ enum Chore {
         architectures: Vec<cross::Architecture>,
     },
     /// Check that the tests catch deliberate bugs
-    Mutants,
+    Mutants {
+        /// Only the bugs with this in their description
+        filter: Option<String>,
+    },
     /// Build a .deb, an .rpm and a tarball in target/dist (needs micromamba)
     Dist,
     /// Regenerate hsi/src/generated.rs from hsi/layouts.hsi
@@ -85,7 +88,7 @@ fn main() -> anyhow::Result<()> {
         Chore::Bench { arguments } => bench(&sh, &arguments),
         Chore::Fuzz(options) => fuzz::run(&sh, &options),
         Chore::Cross { architectures } => cross::run(&sh, &architectures),
-        Chore::Mutants => mutants::run(&sh),
+        Chore::Mutants { filter } => mutants::run(&sh, &filter.unwrap_or_default()),
         Chore::Dist => dist::build(&sh),
         Chore::Gen => hsi::generate(&sh),
         Chore::Bindings => bindings::generate(&sh),

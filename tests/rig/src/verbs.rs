@@ -288,10 +288,9 @@ impl Cq {
 
     pub fn arm(&self, solicited_only: bool) {
         // SAFETY: the CQ is live.
-        assert_eq!(
-            unsafe { op!(poll::req_notify_cq, self.object.0 => _, solicited_only.into() => c_int) },
-            0
-        );
+        let status =
+            unsafe { op!(poll::req_notify_cq, self.object.0 => _, solicited_only.into() => c_int) };
+        assert_eq!(status, 0);
     }
 
     /// What `ibv_get_cq_event` tells the provider.

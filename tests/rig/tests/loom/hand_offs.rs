@@ -1,53 +1,6 @@
-//! Every interleaving of the hand-offs between threads. `cargo xtask test` builds this with loom.
-#![cfg(loom)]
+//! Requests and their slots, on their way between posters, pollers and the NIC.
 
-use std::sync::Arc;
-
-use loom::thread::{Builder, JoinHandle, yield_now};
-use qedr_rig::device::{Bell, Cq, Qp, QpSpec, Receiver, Settings, Srq};
-use qedr_rig::request::{Receive, Send};
-use qedr_rig::wire::{Cqe, CqeType};
-
-fn spawn<T: std::marker::Send + 'static>(
-    work: impl FnOnce() -> T + std::marker::Send + 'static,
-) -> JoinHandle<T> {
-    Builder::new().stack_size(1 << 16).spawn(work).unwrap()
-}
-
-/// loom's first thread has too small a stack for the data path.
-fn model(scenario: fn()) {
-    let mut model = loom::model::Builder::new();
-    (model.preemption_bound, model.max_branches) = (Some(3), 100_000);
-    model.check(move || spawn(scenario).join().unwrap());
-}
-
-fn settings() -> Settings {
-    Settings { no_edpm: true, no_ldpm: true, ..Settings::default() }
-}
-
-fn new_cq() -> Arc<Cq> {
-    Arc::new(Cq::new(settings()))
-}
-
-fn new_qp(number: u16, depth: u16, cq: &Cq, receiver: Receiver) -> Qp {
-    Qp::new(settings(), QpSpec { number, depth, signal_all: true }, cq, receiver)
-}
-
-fn send(qp: &Qp, id: u64) -> bool {
-    qp.post_send(&[Send { id, ..Send::default() }]).is_ok()
-}
-
-fn receive(qp: &Qp, id: u64) -> bool {
-    qp.post_recv(&[Receive { id, ..Receive::default() }]).is_ok()
-}
-
-fn cqe(kind: CqeType, qp: &Qp, count: u16) -> [u8; 32] {
-    Cqe::default().aimed(kind, qp.handle, count).0
-}
-
-fn ids(cq: &Cq) -> Vec<u64> {
-    cq.poll(1).iter().map(|completion| completion.id).collect()
-}
+use crate::*;
 
 /// A queue of one, so that the second request reuses the first one's entry.
 fn hand_over_twice(kind: CqeType, post: fn(&Qp, u64) -> bool, bell: fn(&Qp) -> Bell) {
@@ -171,4 +124,32 @@ fn two_cqs_share_an_srqs_one_receive() {
         assert_eq!(ids(&ours).len() + poller.join().unwrap(), 1);
         assert_eq!(srq.post(&[Receive::default(), Receive::default()]), Err((libc::ENOMEM, 1)));
     });
+}
+
+/// The CQ has no spare slot, so the second CQE needs the NIC to have heard of the first poll.
+fn replace_during_poll(kind: CqeType, post: fn(&Qp, u64) -> bool, poll: fn(&Cq) -> Vec<u64>) {
+    for stock_doorbells in [false, true] {
+        model(move || {
+            let cq = Arc::new(Cq::new(Settings { stock_doorbells, ..settings() }));
+            cq.queue().resize(cq.slots() - 1).unwrap();
+            let qp = new_qp(1, 1, &cq, Receiver::Own(&cq));
+            assert!(post(&qp, 1));
+            cq.write(0, cqe(kind, &qp, 1));
+            let theirs = cq.clone();
+            let poller = spawn(move || poll(&theirs));
+            while !post(&qp, 2) {
+                yield_now();
+            }
+            assert_eq!(cq.bell.register.all()[4..], [1, 0, 0, 0]);
+            assert_eq!(poller.join().unwrap(), [1]);
+        });
+    }
+}
+
+#[test]
+fn a_slot_comes_back_only_when_the_nic_knows_that_the_cq_has_room() {
+    for poll in [ids, ids_by_extended_poll] {
+        replace_during_poll(CqeType::Requester, send, poll);
+        replace_during_poll(CqeType::Rq, receive, poll);
+    }
 }

@@ -1,0 +1,71 @@
+//! Posters that read a CQ, while another thread polls it or posts.
+
+use crate::*;
+
+fn bursting_qp(number: u16, cq: &Cq) -> Qp {
+    let spec = QpSpec { number, depth: 4, signal_all: false };
+    Qp::new(Settings::default(), spec, cq, Receiver::Own(cq))
+}
+
+/// Gives whether it went by a burst.
+fn send_inline(qp: &Qp, id: u64, signalled: bool) -> bool {
+    qp.post_send(&[Send { id, signalled, inline: true, ..Send::default() }]).unwrap();
+    qp.window.take().is_some()
+}
+
+/// Of a QP whose WQEs are one element each.
+fn asks_for_cqe(qp: &Qp, index: usize) -> bool {
+    qp.send_ring.read(16 * index + 13, 1)[0] & 1 != 0
+}
+
+#[test]
+fn a_look_ahead_takes_nothing_from_a_poller() {
+    with_each_kind_of_cq(|cq| {
+        let qp = bursting_qp(1, &cq);
+        assert!(send_inline(&qp, 1, true));
+        cq.write(0, cqe(CqeType::Requester, &qp, 1));
+        let theirs = cq.clone();
+        let poller = spawn(move || ids_by_extended_poll(&theirs));
+        send_inline(&qp, 2, true);
+        assert_eq!([poller.join().unwrap(), ids(&cq)], [vec![1], vec![]]);
+    });
+}
+
+#[test]
+fn no_burst_follows_an_unfinished_send() {
+    with_each_kind_of_cq(|cq| {
+        let qp = bursting_qp(1, &cq);
+        assert!(send_inline(&qp, 1, true) && !send_inline(&qp, 2, true));
+        cq.write(0, cqe(CqeType::Requester, &qp, 1));
+        let theirs = cq.clone();
+        let poller = spawn(move || ids(&theirs));
+        assert!(!send_inline(&qp, 3, true));
+        assert_eq!(poller.join().unwrap(), [1]);
+    });
+}
+
+#[test]
+fn an_added_signal_is_consumed_once_and_never_seen() {
+    with_each_kind_of_cq(|cq| {
+        let qp = bursting_qp(1, &cq);
+        assert!(send_inline(&qp, 1, false) && asks_for_cqe(&qp, 0));
+        cq.write(0, cqe(CqeType::Requester, &qp, 1));
+        let theirs = cq.clone();
+        let poller = spawn(move || ids(&theirs));
+        send_inline(&qp, 2, true);
+        assert_eq!(poller.join().unwrap(), []);
+        cq.write(1, cqe(CqeType::Requester, &qp, 2));
+        assert_eq!([ids(&cq), ids(&cq)], [vec![2], vec![]]);
+    });
+}
+
+#[test]
+fn two_posters_do_not_both_get_the_last_spare_slot() {
+    with_each_kind_of_cq(|cq| {
+        cq.queue().resize(cq.slots() - 2).unwrap();
+        let [ours, theirs] = [1, 2].map(|number| bursting_qp(number, &cq));
+        let add_signal = |qp: &Qp| (send_inline(qp, 1, false), asks_for_cqe(qp, 0)).1;
+        let poster = spawn(move || (add_signal(&theirs), theirs));
+        assert_ne!(add_signal(&ours), poster.join().unwrap().0);
+    });
+}

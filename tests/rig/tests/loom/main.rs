@@ -1,0 +1,70 @@
+//! Every interleaving of a few verbs in two threads. `cargo xtask test` builds this with loom.
+#![cfg(loom)]
+
+mod control;
+mod hand_offs;
+mod look_ahead;
+
+use std::sync::Arc;
+
+use loom::thread::{Builder, JoinHandle, yield_now};
+use qedr_rig::device::{Bell, Cq, Qp, QpSpec, Receiver, Settings, Srq};
+use qedr_rig::request::{Receive, Send};
+use qedr_rig::wire::{Cqe, CqeType};
+
+fn spawn<T: std::marker::Send + 'static>(
+    work: impl FnOnce() -> T + std::marker::Send + 'static,
+) -> JoinHandle<T> {
+    Builder::new().stack_size(1 << 16).spawn(work).unwrap()
+}
+
+/// loom's first thread has too small a stack for the data path.
+fn explore(preemptions: usize, scenario: impl Fn() + Copy + std::marker::Send + Sync + 'static) {
+    let mut model = loom::model::Builder::new();
+    (model.preemption_bound, model.max_branches) = (Some(preemptions), 100_000);
+    model.check(move || spawn(scenario).join().unwrap());
+}
+
+fn model(scenario: impl Fn() + Copy + std::marker::Send + Sync + 'static) {
+    explore(3, scenario);
+}
+
+fn settings() -> Settings {
+    Settings { no_edpm: true, no_ldpm: true, ..Settings::default() }
+}
+
+fn new_cq() -> Arc<Cq> {
+    Arc::new(Cq::new(settings()))
+}
+
+/// A program's promise that its polls take turns says nothing of its other verbs.
+fn with_each_kind_of_cq(scenario: fn(Arc<Cq>)) {
+    for one_thread in [false, true] {
+        explore(2, move || scenario(Arc::new(Cq::new(Settings { one_thread, ..settings() }))));
+    }
+}
+
+fn new_qp(number: u16, depth: u16, cq: &Cq, receiver: Receiver) -> Qp {
+    Qp::new(settings(), QpSpec { number, depth, signal_all: true }, cq, receiver)
+}
+
+fn send(qp: &Qp, id: u64) -> bool {
+    qp.post_send(&[Send { id, ..Send::default() }]).is_ok()
+}
+
+fn receive(qp: &Qp, id: u64) -> bool {
+    qp.post_recv(&[Receive { id, ..Receive::default() }]).is_ok()
+}
+
+fn cqe(kind: CqeType, qp: &Qp, count: u16) -> [u8; 32] {
+    Cqe::default().aimed(kind, qp.handle, count).0
+}
+
+fn ids(cq: &Cq) -> Vec<u64> {
+    cq.poll(1).iter().map(|completion| completion.id).collect()
+}
+
+/// The same through an extended poll.
+fn ids_by_extended_poll(cq: &Cq) -> Vec<u64> {
+    cq.poll_next(false).inspect(|_| cq.end_poll()).iter().map(|completion| completion.id).collect()
+}

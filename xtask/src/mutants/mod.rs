@@ -1,0 +1,92 @@
+//! `cargo xtask mutants`: puts one deliberate bug at a time in a copy of the tree, and expects the
+//! tests to fail.
+
+mod list;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use xshell::{Cmd, Shell, cmd};
+
+use self::list::{MUTANTS, Mutant, Suite};
+
+/// A bug may make the tests hang rather than fail. The run with no bug shows that this is enough.
+const TIME_LIMIT: [&str; 2] = ["--config", "target.'cfg(all())'.runner='timeout --foreground 120'"];
+
+impl Suite {
+    const ALL: [Self; 4] = [Self::Model, Self::Fuzzer, Self::Loom, Self::Fences];
+
+    /// The cargo command that builds it, and the one that runs it.
+    fn commands(self, sh: &Shell) -> Result<[Cmd<'_>; 2]> {
+        let test = |arguments: &str| cmd!(sh, "cargo test").args(arguments.split(' '));
+        let fuzzer = ["--manifest-path", "fuzz/Cargo.toml", "--bin", "sequence"];
+        let loom = || crate::check::with_loom(sh, "test");
+        let (model, fences) =
+            ("--package qedr-rig --test properties", "--package qedr-tests --test verbs");
+        Ok(match self {
+            Self::Model => [test(model).arg("--no-run"), test(model).args(TIME_LIMIT)],
+            Self::Fuzzer => [
+                cmd!(sh, "cargo build {fuzzer...}"),
+                cmd!(sh, "cargo run {fuzzer...} -- -runs=0 -timeout=20 fuzz/corpus/sequence"),
+            ],
+            Self::Loom => [loom()?.arg("--no-run"), loom()?.args(TIME_LIMIT)],
+            Self::Fences => {
+                [cmd!(sh, "cargo build --release"), test(fences).args(TIME_LIMIT).arg("fences::")]
+            }
+        })
+    }
+
+    /// A mutant that does not build is an error, not a catch.
+    fn passes(self, sh: &Shell) -> Result<bool> {
+        let [build, run] = self.commands(sh)?;
+        build.quiet().ignore_stderr().run()?;
+        Ok(run.env("PROPTEST_MAX_SHRINK_ITERS", "0").ignore_status().output()?.status.success())
+    }
+}
+
+impl Mutant {
+    /// Each file that it changes, with the bug in it.
+    fn apply(&self, sh: &Shell) -> Result<BTreeMap<&'static str, String>> {
+        let mut files = BTreeMap::new();
+        for &[file, right, wrong] in self.edits {
+            let source = files.entry(file).or_insert(sh.read_file(file)?);
+            ensure!(source.matches(right).count() == 1, "{file} must have {right:?} once");
+            *source = source.replace(right, wrong);
+        }
+        Ok(files)
+    }
+}
+
+pub fn run(sh: &Shell, filter: &str) -> Result<()> {
+    let mutants: Vec<_> = MUTANTS.iter().filter(|mutant| mutant.bug.contains(filter)).collect();
+    ensure!(!mutants.is_empty(), "no bug has {filter:?} in its description");
+    let (root, copy) = (sh.current_dir(), crate::target_directory(sh)?.join("mutants"));
+    let restore =
+        |file: &str| sh.write_file(copy.join(file), sh.read_binary_file(root.join(file))?);
+    cmd!(sh, "git ls-files").read()?.lines().try_for_each(restore)?;
+    let _directory = sh.push_dir(&copy);
+    let _target = sh.push_env("CARGO_TARGET_DIR", copy.join("target"));
+    for suite in Suite::ALL {
+        let is_needed = mutants.iter().any(|mutant| mutant.suites.contains(&suite));
+        ensure!(!is_needed || suite.passes(sh)?, "{suite:?} fails with no bug put in");
+    }
+    let mut misses = 0;
+    for mutant in mutants {
+        let files = mutant.apply(sh)?;
+        files.iter().try_for_each(|(file, source)| sh.write_file(file, source))?;
+        for suite in mutant.suites {
+            let survived = suite.passes(sh).context(mutant.bug)?;
+            println!("{} by {suite:?}: {}", if survived { "MISSED" } else { "caught" }, mutant.bug);
+            misses += usize::from(survived);
+        }
+        files.into_keys().try_for_each(restore)?;
+    }
+    ensure!(misses == 0, "{misses} times a bug was missed");
+    Ok(())
+}
+
+#[test]
+fn every_mutant_still_fits_the_source() -> Result<()> {
+    let sh = crate::shell()?;
+    MUTANTS.iter().try_for_each(|mutant| mutant.apply(&sh).map(drop))
+}
