@@ -52,6 +52,7 @@ exports! {
     ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
     ibv_dereg_mr(*mut ibv_mr) -> c_int;
     ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
+    ibv_destroy_ah(*mut ibv_ah) -> c_int;
     ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
     ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
     ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;

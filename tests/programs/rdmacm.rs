@@ -56,3 +56,9 @@ fn library(emulated: &Emulated) {
         let _ = emulated.clone().nics(2).run([&client.path, scenario, &vacant]).passed();
     }
 }
+
+#[test]
+fn a_rejected_connection_can_be_drained() {
+    let (client, vacant) = (compile("cm.c", &["-lrdmacm", "-libverbs"]), unique_address());
+    let _ = Emulated::ours().nics(2).run([&client.path, "drain", &vacant.to_string()]).passed();
+}

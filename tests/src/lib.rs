@@ -14,9 +14,17 @@
 mod artefacts;
 mod body;
 mod emulated;
+mod habit;
 mod outcome;
+mod ring;
+mod scripted;
+mod waiting;
 
 pub use artefacts::{release_directory, workspace_root};
 pub use body::Body;
 pub use emulated::{Emulated, Provider, Running, unique_address};
+pub use habit::Habit;
 pub use outcome::Outcome;
+pub use ring::{CqRing, Cqe, doorbell_page, qp_info, recovery_record};
+pub use scripted::{ScriptedNic, Tally};
+pub use waiting::{PATIENCE, wait_until};

@@ -25,18 +25,9 @@ fn lock_free_cqs_work_with_both_interfaces() {
     ours().test(|| {
         let [a, b] = Host::both();
         let a = a.in_parent_domain(true);
-        let single_threaded = |attributes: &mut ibv_cq_init_attr_ex| {
-            attributes.comp_mask |= IBV_CQ_INIT_ATTR_MASK_FLAGS;
-            attributes.flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED;
-        };
-        // SAFETY: only this thread uses the CQs.
-        let cqs = unsafe {
-            [
-                a.context.create_cq_ex_with(64, None, None, single_threaded),
-                a.context.create_cq_ex_with(64, None, Some(&a.pd), |_| {}),
-            ]
-        };
-        for cq in cqs.map(Result::unwrap) {
+        // SAFETY: only this thread uses the CQ.
+        let in_domain = unsafe { a.context.create_cq_ex_with(64, None, Some(&a.pd), |_| {}) };
+        for cq in [a.single_threaded_cq(64), in_domain.unwrap()] {
             let mut pair = Pair::in_reset(&[a.clone(), b.clone()], Setup::default());
             pair.a.qp = a.pd.create_qp(&QpConfig::rc(&cq)).unwrap();
             pair.a.send_cq = cq;

@@ -10,8 +10,11 @@ fn counts<T>(body: impl FnOnce() -> T) -> [Counters; 3] {
     let body = Body::new(|()| (body(), counters()).1);
     let runs = [ours(), like_stock(), on(Provider::Stock)];
     let counts = runs.map(|run| run.call(&body, ()).value());
-    let [default, like_stock, stock] = counts.each_ref().map(|counts| counts.doorbell_stores);
-    assert!(default <= stock && like_stock == stock, "{counts:#?}");
+    let [default, like_stock, stock] = &counts;
+    let all =
+        |of: &Counters| of.edpm + of.ldpm + of.sq_doorbells + of.rq_doorbells + of.cq_doorbells;
+    assert!(all(default) <= all(stock), "{counts:#?}");
+    assert_eq!(like_stock.doorbell_stores, stock.doorbell_stores);
     counts
 }
 
@@ -40,8 +43,8 @@ fn a_list_of_sends_rings_once_and_uses_no_dpm() {
 fn an_unarmed_cq_rings_eight_times_less_and_still_holds_its_depth() {
     let [default, _, stock] = counts(|| {
         let hosts = Host::both();
-        // Each is at an edge of a ring's last page, with and without the slack.
-        [1, 95, 119, 120, 127, 128].map(|cq_depth| {
+        // Each is at an edge of a ring's last page, with the most spare slots or the fewest.
+        [1, 63, 111, 112, 127, 128].map(|cq_depth| {
             let pair = Pair::between(&hosts, Setup { cq_depth, depth: 128, ..Setup::default() });
             let mut ring = CqRing::of(&pair.a.send_cq);
             let mut post = |id| {

@@ -2,10 +2,8 @@
 //! time. On ordinary memory nothing else would show that one is missing.
 #![allow(unsafe_code)]
 
-use std::arch::asm;
 use std::cell::RefCell;
-use std::ffi::{c_int, c_void};
-use std::{mem, ptr, slice};
+use std::slice;
 
 use crate::support::*;
 
@@ -33,13 +31,11 @@ unsafe fn was_stored_to(start: *mut u8, length: usize) -> bool {
     was
 }
 
-extern "C" fn after_instruction(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
+fn before_instruction(next: *const u8) {
     RECORDING.with_borrow_mut(|recording| {
         let Some(Recording { page, record, events }) = recording else { return };
-        // SAFETY: the kernel passes the context, and code is read no further than it matches.
+        // SAFETY: the recording's memory is mapped, and code is read no further than it matches.
         let happened = unsafe {
-            let registers = (*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs;
-            let next = registers[libc::REG_RIP as usize] as *const u8;
             let is_fence = SFENCE.iter().enumerate().all(|(index, byte)| *next.add(index) == *byte);
             [was_stored_to(*record, 8), was_stored_to(*page, WATCHED_BYTES), is_fence]
         };
@@ -48,28 +44,22 @@ extern "C" fn after_instruction(_: c_int, _: *mut libc::siginfo_t, context: *mut
 }
 
 fn record(context: &Context, record: Option<u64>, action: impl FnOnce()) -> String {
-    const TRAP_FLAG: i32 = 1 << 8;
     let (page, record) = (doorbell_page(context).start as *mut u8, record.unwrap() as *mut u8);
     // With room enough, the handler never allocates.
     RECORDING.set(Some(Recording { page, record, events: String::with_capacity(4096) }));
-    // SAFETY: the handler is in place while the flag is set, and touches only the recording.
+    // SAFETY: the context and the queue keep both mapped.
     unsafe {
         was_stored_to(page, WATCHED_BYTES);
         was_stored_to(record, 8);
-        let sa_sigaction = after_instruction as *const () as usize;
-        let handler = libc::sigaction { sa_sigaction, sa_flags: libc::SA_SIGINFO, ..mem::zeroed() };
-        assert_eq!(libc::sigaction(libc::SIGTRAP, &handler, ptr::null_mut()), 0);
-        asm!("pushfq", "or qword ptr [rsp], {}", "popfq", const TRAP_FLAG);
-        action();
-        asm!("pushfq", "and qword ptr [rsp], {}", "popfq", const !TRAP_FLAG);
     }
+    step_through(before_instruction, action);
     RECORDING.take().unwrap().events
 }
 
-/// A fence, the record, and the stores with a fence after each eight and after the last.
+/// A fence, the stores with a fence after each eight and after the last, and the record.
 fn fenced(stores: usize) -> String {
     let transfers = (0..stores).step_by(8).map(|done| "D".repeat((stores - done).min(8)) + "F");
-    transfers.fold("FR".into(), |all, transfer| all + &transfer)
+    format!("F{}R", transfers.collect::<String>())
 }
 
 fn record_post(pair: &Pair, requests: &[SendWr], as_batch: bool) -> String {
@@ -96,7 +86,7 @@ fn on_every_variant(check: impl Fn(&dyn Fn() -> Pair, bool)) {
 
 #[test]
 fn a_burst_has_a_fence_before_it_and_after_each_64_bytes() {
-    assert_eq!(fenced(11), "FRDDDDDDDDFDDDF");
+    assert_eq!(fenced(11), "FDDDDDDDDFDDDFR");
     on_every_variant(|new_pair, as_batch| {
         let remote = Remote { addr: 1 << 40, rkey: 0x100 };
         for (op, headers) in [(Op::Send, 0), (Op::Write(remote), 16), (Op::SendWithImm(1), 4)] {

@@ -150,6 +150,53 @@ fn a_failed_mmap_leaks_nothing() {
     });
 }
 
+/// The verbs that are left when every object has been created and destroyed.
+fn every_other_verb(context: &Context) -> io::Result<()> {
+    let (pd, cq, link) = (context.alloc_pd()?, context.create_cq(100)?, Link::default());
+    context.query_device_ex().and(context.query_port())?;
+    // Enough that the CQ's table grows, and its backlog when the last is reset.
+    let qps = (0..5).map(|_| pd.create_qp(&QpConfig::rc(&cq))).collect::<io::Result<Vec<_>>>()?;
+    qps[0].connect(&qps[1].endpoint(&link)?, &link)?;
+    let mut ring = CqRing::of(&cq);
+    qps[0].post_send(&vec![SendWr::new(7, Op::Send, []); 40])?;
+    (1..=40).for_each(|count| ring.push(Cqe::sends(&qps[0], count)));
+    qps[4].to_init(&link)?;
+    let outcome = qps[4].move_to(IBV_QPS_RESET).and_then(|()| cq.resize(100));
+    assert_eq!(ids(&poll_all(&cq, 16)), [7; 40], "a failure lost or repeated completions");
+    outcome.and(qps[0].query(u32::MAX)).map(drop)
+}
+
+#[test]
+fn a_failed_allocation_gives_enomem_and_leaks_nothing() {
+    measurable(inert()).test(|| {
+        let _kept_open = Host::open(0);
+        let program = || {
+            let context = Context::open("qedr0")?;
+            every_object(&context, || {}).and_then(|()| every_other_verb(&context))
+        };
+        let allocations_of = |action: &dyn Fn()| {
+            let before = allocations();
+            action();
+            allocations() - before
+        };
+        // Listing the devices comes first, and is libibverbs' own work.
+        let listing = allocations_of(&|| _ = device_names().unwrap());
+        let mut refusals = 0;
+        for nth in listing + 1..=allocations_of(&|| program().unwrap()) {
+            assert_no_leak(1, || {
+                fail_allocation(nth);
+                let result = program();
+                fail_allocation(0);
+                if let Err(error) = result {
+                    assert_eq!(error.raw_os_error(), Some(libc::ENOMEM), "number {nth}: {error}");
+                    refusals += 1;
+                }
+            });
+        }
+        assert!(refusals > 200, "{refusals}");
+    });
+}
+
 #[test]
 fn an_object_that_could_not_be_destroyed_still_works() {
     ours().test(|| {

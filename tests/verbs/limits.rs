@@ -55,6 +55,51 @@ fn a_queue_holds_exactly_its_depth() {
 }
 
 #[test]
+fn every_reported_limit_can_be_used_on_each_transport() {
+    let transports = [Transport::Rc, Transport::Srq, Transport::Xrc];
+    for (flags, transports) in [(&[][..], &transports[..]), (&["--iwarp"], &transports[..2])] {
+        inert().flags(flags).test(|| {
+            let hosts = Host::both();
+            let (device, port) = (hosts[0].context.query_device(), hosts[0].context.query_port());
+            let (device, longest) = (device.unwrap(), port.unwrap().max_msg_sz);
+            assert_eq!(device.max_srq_wr, device.max_qp_wr);
+            assert_eq!([device.max_srq_sge, device.max_sge_rd], [device.max_sge; 2]);
+            for &transport in transports {
+                let depth = device.max_qp_wr as u32;
+                let pair = Pair::between(&hosts, Setup { depth, ..Setup::of(transport) });
+                let Pair { a, b, .. } = &pair;
+                // SAFETY: the request is not inline, and the NIC is inert.
+                let all = unsafe {
+                    Sge::from_raw(ibv_sge { length: longest, ..a.send(0).sges[0].raw() })
+                };
+                let inline = a.memory.sge(0, a.qp.granted().max_inline_data as usize);
+                let widest = device.max_sge as usize;
+                let with = |sges| SendWr { sges, ..pair.write(0) };
+                let mut sends = vec![with(vec![inline]).inline(); depth as usize - 2];
+                sends.extend([with(vec![all]), with(vec![a.memory.sge(0, 8); widest])]);
+                assert_eq!(a.qp.post_send(&sends), Ok(()), "{transport:?}");
+                let receive = RecvWr::new(0, vec![b.memory.sge(0, 8); widest]);
+                assert_eq!(b.post_recv(&vec![receive; depth as usize]), Ok(()), "{transport:?}");
+            }
+            assert!(
+                hosts[0].context.create_cq(device.max_cqe as u32).unwrap().depth()
+                    >= device.max_cqe as u32
+            );
+        });
+    }
+}
+
+#[test]
+fn a_query_gives_the_sq_sig_all_that_was_asked_for() {
+    inert().test(|| {
+        for signal_all in [false, true] {
+            let pair = Pair::with(Setup { signal_all, ..Setup::default() });
+            assert_eq!(pair.a.qp.query(u32::MAX).unwrap().1.sq_sig_all, i32::from(signal_all));
+        }
+    });
+}
+
+#[test]
 fn counts_and_lengths_past_their_limits_are_refused() {
     inert().test(|| {
         let Pair { a, .. } = Pair::new();
@@ -110,12 +155,12 @@ fn a_cq_is_resized_only_within_its_ring() {
     ours().test(|| {
         let pair = Pair::with(Setup { depth: 256, cq_depth: 10, ..Setup::default() });
         let (cq, depth) = (&pair.a.send_cq, pair.a.send_cq.depth());
-        assert!(depth > 10);
-        assert_eq!(code(cq.resize(depth + 33)), EOPNOTSUPP);
+        assert!((10..127).contains(&depth));
+        assert_eq!(code(cq.resize(128)), EOPNOTSUPP);
         assert_eq!(code(cq.resize(0)), EINVAL);
         pair.a.qp.post_send(&pair.writes(0..5)).unwrap();
-        // It may grow into the slack.
-        let depth = depth + 32;
+        // It may grow into the spare slots.
+        let depth = 127;
         for asked in [5, depth] {
             cq.resize(asked).unwrap();
             assert!(cq.depth() >= asked);
@@ -195,14 +240,13 @@ fn assert_other_objects_are_unsupported(Host { context, pd }: &Host) {
         [
             null_code(context.ops().alloc_mw.unwrap()(pd, IBV_MW_TYPE_2)),
             null_code((library.ibv_reg_dmabuf_mr)(pd, 0, 4096, 0, -1, 0)),
-            null_code((library.ibv_create_ah)(pd, &mut ibv_ah_attr::default())),
             null_code(extended.create_srq_ex.unwrap()(raw, &mut tag_matching)),
             null_code(extended.create_srq_ex.unwrap()(raw, &mut odd_srq)),
             null_code(extended.alloc_parent_domain.unwrap()(raw, &mut odd_parent)),
             null_code(extended.alloc_td.unwrap()(raw, &mut odd_threads)),
         ]
     };
-    assert_eq!(codes, [EOPNOTSUPP; 7]);
+    assert_eq!(codes, [EOPNOTSUPP; 6]);
 }
 
 #[test]

@@ -1,14 +1,21 @@
 //! The provider's behaviour through the real libibverbs, on the emulator.
 
+mod address_handles;
 mod batches;
 mod completions;
+mod counts;
+mod destruction;
 mod differential;
 mod domains;
 mod doorbells;
+mod drains;
+mod entry_points;
 mod events;
 mod fences;
 mod fork;
+mod habits;
 mod injected_faults;
+mod interleaving;
 mod kernels;
 mod leaks;
 mod limits;

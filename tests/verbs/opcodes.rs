@@ -60,7 +60,8 @@ fn requests_on_a_busy_queue_ring_the_plain_doorbell() {
         let pair = Pair::new();
         let mut traffic = Traffic::new(&pair, 2);
         for plan in inline().chain(gathered()) {
-            traffic.post(&[Plan { flags: 0, ..plan }]);
+            // A list gets no added signal, so nothing can show that it has finished.
+            traffic.post(&[Plan { flags: 0, ..plan }; 2]);
             assert_eq!(traffic.exchange(plan), Paths::PLAIN, "{plan:?}");
         }
     });
@@ -101,6 +102,8 @@ fn an_edpm_asks_for_an_ack_as_its_firmware_expects() {
     let body = Body::new(|()| {
         let pair = Pair::new();
         let mut traffic = Traffic::new(&pair, 3);
+        // No signal is added while the CQ is armed, and no send's completion is solicited.
+        pair.a.send_cq.arm(true).unwrap();
         for kind in Kind::ALL.into_iter().filter(|kind| kind.can_be_inline()) {
             let signalled = Plan::new(kind, 33).inline();
             assert_eq!(traffic.exchange(signalled), Paths::EDPM);

@@ -1,45 +1,10 @@
 //! Posting, polling and arming allocate nothing and make no system call.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
-use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 use std::thread;
 
 use crate::support::*;
-
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-/// Takes the place of glibc's functions for every library in this process, the provider included.
-macro_rules! counted {
-    ($($name:ident = $real:ident($($argument:ident: $type:ty),*);)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($argument: $type),*) -> *mut c_void {
-            unsafe extern "C" {
-                fn $real($($argument: $type),*) -> *mut c_void;
-            }
-            ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-            // SAFETY: the real function has the same contract.
-            unsafe { $real($($argument),*) }
-        }
-    )*};
-}
-
-counted! {
-    malloc = __libc_malloc(size: usize);
-    calloc = __libc_calloc(count: usize, size: usize);
-    realloc = __libc_realloc(block: *mut c_void, size: usize);
-    memalign = __libc_memalign(alignment: usize, size: usize);
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn posix_memalign(out: *mut *mut c_void, alignment: usize, size: usize) -> c_int {
-    // SAFETY: the caller gives a place for the result.
-    unsafe {
-        *out = memalign(alignment, size);
-        if (*out).is_null() { libc::ENOMEM } else { 0 }
-    }
-}
 
 /// From here on, any system call of this thread kills the process.
 fn forbid_system_calls() {
@@ -92,11 +57,11 @@ fn data_path(transport: Transport, also: fn(&Host)) {
         assert_eq!(b.recv_cq.poll_into(&mut out).unwrap(), 0);
     };
 
-    let before = ALLOCATIONS.get();
+    let before = allocations();
     forbid_system_calls();
     send_cqes.chunks(4).for_each(lap);
     also(&a.host);
-    report_and_spin(ALLOCATIONS.get() - before)
+    report_and_spin(allocations() - before)
 }
 
 static RESULT: OnceLock<u64> = OnceLock::new();
@@ -128,13 +93,9 @@ fn the_data_path_allocates_nothing_and_makes_no_system_call() {
 #[test]
 fn an_allocation_in_the_provider_would_be_seen() {
     let body = watched(|host| {
-        // SAFETY: the context is open. The client's own wrapper would allocate too.
-        unsafe {
-            (*host.context.extended()).alloc_td.unwrap()(
-                host.context.raw(),
-                &mut Default::default(),
-            )
-        };
+        let mut without_cqs = ibv_qp_init_attr { qp_type: IBV_QPT_RC, ..Default::default() };
+        // SAFETY: the PD is alive. The verb allocates, and then refuses before any system call.
+        unsafe { (library().unwrap().ibv_create_qp)(host.pd.raw(), &mut without_cqs) };
     });
     assert_ne!(inert().call(&body, Transport::Rc).value(), 0);
 }

@@ -73,7 +73,8 @@ pub fn test(sh: &Shell, options: &TestOptions) -> Result<()> {
     with_loom(sh, "test")?.run()?;
     if !options.rdma_core.is_empty() {
         // The same selection of packages, so that little is built again.
-        cmd!(sh, "cargo test --workspace --test programs -- --ignored other_releases").run()?;
+        cmd!(sh, "cargo test --workspace --test programs --test verbs -- --ignored other_releases")
+            .run()?;
     }
     if options.mpi {
         packages::install(sh, MPI_PACKAGES)?;

@@ -31,6 +31,8 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub fn all_but_faults() -> sigset_t {
     let mut set = SigSet::all();
     FAULTS.into_iter().for_each(|signal| set.remove(signal));
+    // A program that single-steps itself would be killed if this were blocked.
+    set.remove(Signal::SIGTRAP);
     *set.as_ref()
 }
 

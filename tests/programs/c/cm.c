@@ -99,7 +99,7 @@ static struct rdma_cm_id *new_listener(void)
 
 static void create_qp(struct rdma_cm_id *id)
 {
-	struct ibv_qp_init_attr attr = { .cap = { 1, 1, 1, 1, 0 }, .qp_type = IBV_QPT_RC };
+	struct ibv_qp_init_attr attr = { .cap = { 1, 3, 1, 1, 0 }, .qp_type = IBV_QPT_RC };
 
 	OK(rdma_create_qp(id, NULL, &attr));
 }
@@ -201,6 +201,28 @@ static void refusal(void)
 	expect(new_request(), RDMA_CM_EVENT_REJECTED, INVALID_SERVICE_ID);
 }
 
+/* The firmware never knew this QP, so the provider has to flush it. */
+static void drain(void)
+{
+	struct rdma_cm_id *client = resolve(new_id());
+	struct ibv_send_wr marker = { .wr_id = 3, .opcode = IBV_WR_SEND }, *bad_send;
+	struct ibv_recv_wr receive = { 0 }, *bad_receive;
+	struct ibv_wc flushed[5];
+
+	for (; receive.wr_id < 3; receive.wr_id++)
+		OK(ibv_post_recv(client->qp, &receive, &bad_receive));
+	OK(rdma_connect(client, NULL));
+	expect(client, RDMA_CM_EVENT_REJECTED, INVALID_SERVICE_ID);
+	OK(ibv_modify_qp(client->qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE));
+	OK(ibv_post_send(client->qp, &marker, &bad_send));
+	EQUAL(ibv_poll_cq(client->recv_cq, 4, flushed), 3);
+	EQUAL(ibv_poll_cq(client->send_cq, 2, flushed + 3), 1);
+	for (int i = 0; i < 4; i++) {
+		EQUAL(flushed[i].wr_id, i);
+		EQUAL(flushed[i].status, IBV_WC_WR_FLUSH_ERR);
+	}
+}
+
 static void channels(void)
 {
 	struct rdma_cm_id *id = new_id();
@@ -242,6 +264,7 @@ int main(int argc, char **argv)
 	} scenarios[] = {
 		{ "connection", connection },
 		{ "refusal", refusal },
+		{ "drain", drain },
 		{ "channels", channels },
 		{ "mistakes", mistakes },
 	};

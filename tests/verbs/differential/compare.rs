@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use qedr_emu_api::{Record, RecordKind};
-use qedr_hsi::DPM_WINDOW_STRIDE;
+use qedr_hsi::{DPM_WINDOW_STRIDE, RdmaCqeCommon, RdmaSqCommonWqe};
 use qedr_tests::Outcome;
+use zerocopy::FromBytes;
 
 use super::stale::{self, Stale};
 use super::stream::Summary;
@@ -101,25 +102,52 @@ impl Seen {
         assert_eq!(self.doorbell_stores, stock.doorbell_stores);
     }
 
-    /// The two polling interfaces may ring a CQ at different times; all else is identical.
-    pub fn assert_same_requests(&self, other: &Self) {
-        self.assert_same_lanes(other, |lane| lane != Lane::CqDoorbells);
+    /// Takes out the signals that stock's WQEs lack, and returns the counts that their CQEs have.
+    fn remove_added_signals(&mut self, stock: &Self) -> Vec<u16> {
+        let mut counts = Vec::new();
+        let is_sq = |key: &Key| key.0 == Lane::Ring(RecordKind::SqWqe);
+        for (key, ours) in self.lanes.iter_mut().filter(|(key, _)| is_sq(key)) {
+            for (index, (ours, theirs)) in ours.iter_mut().zip(stock.lane(key)).enumerate() {
+                let ours = RdmaSqCommonWqe::mut_from_prefix(&mut ours.bytes).unwrap().0;
+                let theirs = RdmaSqCommonWqe::read_from_prefix(&theirs.bytes).unwrap().0;
+                if ours.flags.comp_flg() && !theirs.flags.comp_flg() {
+                    ours.flags = ours.flags.with_comp_flg(false);
+                    counts.push((index + 1) as u16);
+                }
+            }
+        }
+        counts
     }
 
-    /// The rings are identical, and our doorbells are stock's with the planned ones left out.
-    pub fn assert_only_planned_differences(&self, stock: &Self) {
-        self.assert_same_lanes(stock, |lane| matches!(lane, Lane::Ring(_)));
+    /// The rings are stock's but for added signals and their CQEs. The doorbells are stock's, with
+    /// the planned ones left out and bursts in place of some. Returns how many signals were added.
+    pub fn assert_only_planned_differences(&mut self, stock: &Self) -> usize {
+        let added = self.remove_added_signals(stock);
+        self.assert_same_lanes(
+            stock,
+            |lane| matches!(lane, Lane::Ring(kind) if kind != RecordKind::Cqe),
+        );
+        let count = |seen: &Self, kind| seen.of_kind(kind).count();
+        assert_eq!(count(self, RecordKind::Cqe), count(stock, RecordKind::Cqe) + added.len());
         for (key, ours) in &self.lanes {
-            let mut theirs = stock.lane(key).iter();
-            for record in ours {
-                assert!(theirs.any(|theirs| is_same_in_any_window(record, theirs)), "{record:?}");
+            let theirs = stock.lane(key);
+            match key.0 {
+                Lane::Ring(RecordKind::Cqe) => assert_among(theirs, ours, is_same_in_any_slot),
+                Lane::SqDoorbells => assert_among(ours, theirs, |ours, theirs| {
+                    let is_gain = theirs.kind == RecordKind::SqDoorbell && ours.kind != theirs.kind;
+                    producer(ours) == producer(theirs)
+                        && (is_gain
+                            || added.contains(&producer(ours))
+                            || is_same_in_any_window(ours, theirs))
+                }),
+                Lane::RqDoorbells => assert_among(ours, theirs, is_same_in_any_window),
+                Lane::Ring(_) | Lane::CqDoorbells => {}
             }
         }
 
         // Only the last doorbell of a call announces all of it, so these are the ones we kept.
         let sends = self.lanes.iter().filter(|(key, _)| key.0 == Lane::SqDoorbells);
         assert_eq!(sends.map(|(_, lane)| lane.len()).sum::<usize>(), self.summary.send_calls);
-        let count = |seen: &Self, kind| seen.of_kind(kind).count();
         let receives = count(stock, RecordKind::RqWqe);
         if receives > 0 {
             let at_rtr = count(stock, RecordKind::RqDoorbell) - receives;
@@ -129,11 +157,40 @@ impl Seen {
             assert_eq!(count(self, RecordKind::RqDoorbell2), self.summary.receive_calls);
         }
 
-        let is_armed = |doorbell: &&Record| doorbell.bytes[2] != 0;
-        let armed = |seen: &Self| seen.of_kind(RecordKind::CqDoorbell).filter(is_armed).count();
-        assert_eq!(armed(self), armed(stock), "an armed CQ's doorbell is never deferred");
-        assert!(self.doorbell_stores < stock.doorbell_stores);
+        let doorbells = |seen: &Self| -> usize {
+            let lanes = seen.lanes.iter().filter(|(key, _)| !matches!(key.0, Lane::Ring(_)));
+            lanes.map(|(_, lane)| lane.len()).sum()
+        };
+        assert!(doorbells(self) < doorbells(stock));
+        added.len()
     }
+
+    pub fn armed_doorbells(&self) -> usize {
+        self.of_kind(RecordKind::CqDoorbell).filter(|doorbell| doorbell.bytes[2] != 0).count()
+    }
+}
+
+/// Asserts that `all` has each of `some`, in order.
+fn assert_among(some: &[Record], all: &[Record], is_same: impl Fn(&Record, &Record) -> bool) {
+    let mut all = all.iter();
+    for record in some {
+        assert!(all.any(|other| is_same(record, other)), "{record:?}");
+    }
+}
+
+/// A burst starts as a plain doorbell does.
+fn producer(doorbell: &Record) -> u16 {
+    u16::from_le_bytes([doorbell.bytes[2], doorbell.bytes[3]])
+}
+
+fn is_same_in_any_slot(one: &Record, other: &Record) -> bool {
+    let [one, other] = [one, other].map(|record| {
+        let mut bytes = record.bytes.clone();
+        let cqe = RdmaCqeCommon::mut_from_bytes(&mut bytes).unwrap();
+        cqe.flags = cqe.flags.with_toggle_bit(false);
+        bytes
+    });
+    one == other
 }
 
 fn is_same_in_any_window(ours: &Record, stock: &Record) -> bool {

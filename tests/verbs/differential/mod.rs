@@ -28,9 +28,14 @@ fn compare(flags: &[&str], transport: Transport, requests: u64) -> Seen {
     let mut stock = run(on(Provider::Stock), false);
     stock.replace_stale_bytes();
     run(like_stock(), false).assert_identical(&stock);
-    let default = run(ours(), false);
-    default.assert_only_planned_differences(&stock);
-    run(ours(), true).assert_same_requests(&default);
+    for modern in [false, true] {
+        let mut default = run(ours(), modern);
+        let added = default.assert_only_planned_differences(&stock);
+        assert_eq!(added > 0, paths(&stock)[1], "a signal is added only for the sake of a burst");
+        // An extended poll rings for each completion.
+        let (armed, wanted) = (default.armed_doorbells(), stock.armed_doorbells());
+        assert!(armed == wanted || modern && armed > wanted, "an armed CQ deferred a doorbell");
+    }
     stock
 }
 

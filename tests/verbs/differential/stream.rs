@@ -30,12 +30,10 @@ impl Stream {
         let pair = Pair::with(setup);
         let Pair { a, b, .. } = &pair;
         let mut traffic = Traffic::new(&pair, 0x9ed2);
-        let mut rings = [&a.send_cq, &b.recv_cq].map(CqRing::of);
+        let [mut sent, mut received] = [&a.send_cq, &b.recv_cq].map(CqRing::of);
         let mut finish = |traffic: &mut Traffic| {
-            let (sent, received) = traffic.due();
-            for (ring, count) in rings.iter_mut().zip([sent, received]) {
-                (0..count).for_each(|_| _ = ring.await_next());
-            }
+            sent.await_sends(traffic.requests);
+            (0..traffic.due().1).for_each(|_| _ = received.await_next());
             let step = traffic.rng.usize(1..=16);
             traffic.check(poll_all(&a.send_cq, step), poll_all(&b.recv_cq, step));
         };
@@ -47,7 +45,8 @@ impl Stream {
             }
         }
         while traffic.requests < self.requests {
-            let arming = traffic.rng.u8(..32);
+            // An armed CQ gets no added signals, so the start goes without.
+            let arming = traffic.rng.u8(if traffic.requests < 1000 { 8..32 } else { 0..32 });
             // No send is solicited for its own CQ, so that stays armed through later polls.
             if arming < 8 {
                 a.send_cq.arm(arming == 0).unwrap();

@@ -1,25 +1,28 @@
 //! What the tests share: connected QPs, checked traffic, and the NIC's side of a CQ.
 
+mod allocator;
 mod failure;
 mod pair;
-mod ring;
+mod stepping;
 mod traffic;
 
-use std::time::{Duration, Instant};
-use std::{io, thread};
+use std::io;
+use std::time::Duration;
 
+pub use allocator::{allocations, fail_allocation};
 pub use failure::Failure;
 pub use pair::{End, Host, Pair, Setup, Transport};
 pub use qedr_client::sys::*;
 pub use qedr_client::*;
 use qedr_emu_api::Counters;
-pub use qedr_tests::{Body, Emulated, Provider};
-pub use ring::{CqRing, Cqe, doorbell_page, qp_info, recovery_record};
+pub use qedr_tests::{
+    Body, CqRing, Cqe, Emulated, PATIENCE, Provider, doorbell_page, qp_info, recovery_record,
+    wait_until,
+};
+pub use stepping::{instructions_of, step_through};
 pub use traffic::{Kind, Plan, Traffic};
 
-/// How long to wait for something that must happen.
-pub const PATIENCE: Duration = Duration::from_secs(60);
-/// How long to wait for something that must not.
+/// How long to wait for something that must not happen.
 pub const A_MOMENT: Duration = Duration::from_millis(50);
 
 /// Two NICs, because EDPM is not used in loopback.
@@ -76,15 +79,6 @@ impl Paths {
             ldpm: after.ldpm - before.ldpm,
             plain: after.sq_doorbells - before.sq_doorbells,
         }
-    }
-}
-
-#[track_caller]
-pub fn wait_until(mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < PATIENCE, "waited in vain");
-        thread::sleep(Duration::from_micros(1));
     }
 }
 

@@ -94,6 +94,17 @@ impl Host {
         Self { pd, context: self.context.clone() }
     }
 
+    /// Each test polls it from one thread at a time.
+    #[allow(unsafe_code)]
+    pub fn single_threaded_cq(&self, depth: u32) -> Cq {
+        let flag = |attributes: &mut ibv_cq_init_attr_ex| {
+            attributes.comp_mask |= IBV_CQ_INIT_ATTR_MASK_FLAGS;
+            attributes.flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED;
+        };
+        // SAFETY: no pointer is changed, and the tests keep the promise.
+        unsafe { self.context.create_cq_ex_with(depth, None, None, flag) }.unwrap()
+    }
+
     pub fn is_stock(&self) -> bool {
         !self.context.provider().unwrap().ends_with("libqedr_rs.so")
     }

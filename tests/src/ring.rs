@@ -3,11 +3,12 @@
 
 use std::sync::atomic::{Ordering, fence};
 
+use qedr_client::{Context, Cq, Qp};
 use qedr_emu_api::{CqInfo, QpInfo};
 use qedr_hsi::*;
 use zerocopy::transmute;
 
-use super::*;
+use crate::waiting::wait_until;
 
 const FLAGS_OFFSET: usize = std::mem::offset_of!(RdmaCqeCommon, flags);
 
@@ -36,11 +37,12 @@ impl Cqe {
     /// Completes sends until `count` have been completed in all.
     pub fn sends(qp: &Qp, count: u16) -> Self {
         let qp_handle = qp_info(qp).cqe_handle.into();
-        Self(transmute!(RdmaCqeRequester {
-            sq_cons: count.into(),
-            qp_handle,
-            ..Default::default()
-        }))
+        Self(transmute!(RdmaCqeRequester { qp_handle, ..Default::default() })).until(count)
+    }
+
+    /// The same CQE of sends, with another count.
+    pub fn until(self, count: u16) -> Self {
+        Self(transmute!(RdmaCqeRequester { sq_cons: count.into(), ..transmute!(self.0) }))
     }
 
     /// Completes one receive of an RQ.
@@ -88,6 +90,13 @@ impl CqRing {
         Self { _cq: cq.clone(), info: info.unwrap(), produced: 0 }
     }
 
+    /// A copy of the ring, while the NIC writes nothing.
+    pub fn bytes(&self) -> Vec<u8> {
+        let qedr_emu_api::RingInfo { address, bytes } = self.info.ring;
+        // SAFETY: `_cq` keeps the ring mapped.
+        unsafe { std::slice::from_raw_parts(address as *const u8, bytes as usize) }.to_vec()
+    }
+
     /// The next slot, and the toggle bit that makes it valid.
     fn advance(&mut self) -> (*mut RdmaCqeResponder, bool) {
         let slots = self.info.ring.bytes as usize / CQE_BYTES;
@@ -120,5 +129,11 @@ impl CqRing {
         wait_until(|| read().flags.toggle_bit() == toggle);
         fence(Ordering::Acquire);
         Cqe(read())
+    }
+
+    /// Waits for the CQE of a CQ's one QP that completes `count` sends in all.
+    pub fn await_sends(&mut self, count: u64) {
+        let sq_cons = |Cqe(cqe)| -> RdmaCqeRequester { transmute!(cqe) };
+        while sq_cons(self.await_next()).sq_cons.get() != count as u16 {}
     }
 }
