@@ -7,10 +7,12 @@ mod chart;
 #[allow(unsafe_code)]
 mod floor;
 #[allow(unsafe_code)]
+mod habits;
+#[allow(unsafe_code)]
 mod memory;
 mod meter;
-#[allow(unsafe_code)]
 mod nic;
+mod teardown;
 mod worker;
 #[allow(unsafe_code)]
 mod workload;
@@ -22,13 +24,14 @@ use anyhow::{Context, Result, ensure};
 use cases::{Case, Variant, Work};
 use clap::Parser;
 use meter::median;
+use qedr_tests::Tally;
 use worker::{Question, Role, Worker};
 
 /// Measure both providers' CPU time, doorbell stores and memory
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Options {
-    /// Only the cases with this in their name
+    /// Only the cases with this in their name, or "habits"
     filter: Option<String>,
     /// Samples of each case from each provider
     #[arg(long, default_value_t = 101, value_parser = clap::value_parser!(u16).range(1..))]
@@ -75,6 +78,7 @@ impl fmt::Display for Row {
     }
 }
 
+const HABITS: &str = "habits";
 const STOCK: Role = Role { stock: true, live: false, alone: false };
 const OURS: Role = Role { stock: false, ..STOCK };
 
@@ -103,10 +107,16 @@ fn main() -> Result<()> {
         return worker::serve(serde_json::from_str(role)?);
     }
     let qedr_rs = std::env::current_exe()?.with_file_name("qedr-rs");
-    let rows = measure_cases(&qedr_rs, &options)?;
+    let filter = options.filter.as_deref().unwrap_or_default().to_lowercase();
+    if filter == HABITS {
+        return print_habits(&qedr_rs, options.samples);
+    }
+    let rows = measure_cases(&qedr_rs, &filter, options.samples)?;
     let headline: Vec<_> = rows.iter().filter(|row| row.case.is_headline()).collect();
     if options.filter.is_none() {
         print_summary(&headline);
+        print_habits(&qedr_rs, options.samples)?;
+        print_teardown(&qedr_rs)?;
         println!("\n| Floor | ns |\n|---|--:|");
         floor::all().iter().for_each(|(name, cost)| println!("| {name} | {cost:.1} |"));
         print_memory(&qedr_rs)?;
@@ -117,10 +127,9 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn measure_cases(qedr_rs: &Path, options: &Options) -> Result<Vec<Row>> {
-    let filter = options.filter.as_deref().unwrap_or_default().to_lowercase();
+fn measure_cases(qedr_rs: &Path, filter: &str, samples: u16) -> Result<Vec<Row>> {
     let mut cases: Vec<_> = cases::all().into_iter().enumerate().collect();
-    cases.retain(|(_, case)| case.name.to_lowercase().contains(&filter));
+    cases.retain(|(_, case)| case.name.to_lowercase().contains(filter));
     ensure!(!cases.is_empty(), "no case has {filter:?} in its name");
 
     let mut inert = start(qedr_rs, &[STOCK, OURS, Role { alone: true, ..OURS }])?;
@@ -132,7 +141,7 @@ fn measure_cases(qedr_rs: &Path, options: &Options) -> Result<Vec<Row>> {
     let measure = |(index, case): (usize, Case)| {
         let question = Question::Cost { case: index };
         let timed = if case.variant == Variant::TwoThreads { 2 } else { 3 };
-        let times = ask(&mut inert[..timed], question, options.samples)?;
+        let times = ask(&mut inert[..timed], question, samples)?;
         // The number of QPs changes no doorbell, and thousands are slow to connect.
         let counted = !matches!(case.work, Work::RoundRobin(_, 65..));
         let stores = counted.then(|| ask(&mut live, question, 1)).transpose()?;
@@ -157,24 +166,60 @@ fn print_summary(rows: &[&Row]) {
         };
         [(logarithms / rows.len() as f64).exp(), least(Case::is_edpm), least(|_| true)]
     };
-    println!("\n| Over the first {} cases | Ratio | Target | One thread |", rows.len());
-    println!("|---|--:|--:|--:|");
-    let targets =
-        [("Geometric mean", 3.0), ("Least of the EDPM cases", 3.0), ("Least of all", 1.3)];
+    println!("\n| Over the first {} cases | Ratio | One thread |\n|---|--:|--:|", rows.len());
+    let names = ["Geometric mean", "Least of the EDPM cases", "Least of all"];
     let ratios = figures(Row::speedup).into_iter().zip(figures(Row::speedup_alone));
-    for ((name, target), (ratio, alone)) in targets.into_iter().zip(ratios) {
-        let verdict = if ratio >= target { "met" } else { "MISSED" };
-        println!("| {name} | {ratio:.2}× | {target}×, {verdict} | {alone:.2}× |");
+    for (name, (ratio, alone)) in names.into_iter().zip(ratios) {
+        println!("| {name} | {ratio:.2}× | {alone:.2}× |");
     }
+}
+
+fn print_habits(qedr_rs: &Path, samples: u16) -> Result<()> {
+    let mut workers = start(qedr_rs, &[STOCK, OURS])?;
+    println!("\n| Habit: stock, ours | CPU, ns | By EDPM | PCIe reads | PCIe writes |");
+    println!("|---|--:|--:|--:|--:|");
+    for (habit, (name, _)) in habits::ALL.into_iter().enumerate() {
+        // A sample has 8 times the requests of a case's.
+        let time = pair(&ask(&mut workers, Question::HabitCost { habit }, samples.div_ceil(5))?);
+        let tally = |worker: &mut Worker| worker.ask::<Tally>(Question::HabitTally { habit });
+        let tallies = workers.iter_mut().map(tally).collect::<Result<Vec<_>>>()?;
+        let each = |count: fn(&Tally) -> u64| {
+            pair(&Vec::from_iter(tallies.iter().map(|it| count(it) as f64 / it.sends as f64)))
+        };
+        let percent = each(|tally| 100 * tally.edpm);
+        let (reads, writes) = (each(|tally| tally.pcie_reads), each(|tally| tally.pcie_writes));
+        println!(
+            "| {name} | {:.1}, {:.1} | {:.1}%, {:.1}% | {:.2}, {:.2} | {:.2}, {:.2} |",
+            time.stock,
+            time.ours,
+            percent.stock,
+            percent.ours,
+            reads.stock,
+            reads.ours,
+            writes.stock,
+            writes.ours
+        );
+    }
+    Ok(())
+}
+
+fn print_teardown(qedr_rs: &Path) -> Result<()> {
+    let mut workers = start(qedr_rs, &[STOCK, OURS])?;
+    println!("\n| Destroying a QP with 16 CQEs waiting | Stock, µs | Ours, µs |\n|---|--:|--:|");
+    for qps in [1000, 8000] {
+        let Pair { stock, ours } = pair(&ask(&mut workers, Question::TeardownCost { qps }, 3)?);
+        println!("| Among {qps} | {:.1} | {:.1} |", stock / 1e3, ours / 1e3);
+    }
+    Ok(())
 }
 
 fn print_memory(qedr_rs: &Path) -> Result<()> {
     let mut workers = start(qedr_rs, &[STOCK, OURS])?;
     let mut questions = vec![("Context".to_owned(), Question::ContextBytes)];
-    // The worst depths: our ledgers double at 257, and at 383 the slack adds a fourth page to a CQ.
+    // The worst depths: our ledgers double at 257, and at 368 the spare slots add a fourth page to a CQ.
     let qp = |depth| (format!("QP, depth {depth}"), Question::QpBytes { depth });
     let cq = |depth| (format!("CQ, depth {depth}"), Question::CqBytes { depth });
-    questions.extend([256, 257, 4096].map(qp).into_iter().chain([256, 375, 383, 4096].map(cq)));
+    questions.extend([256, 257, 4096].map(qp).into_iter().chain([256, 368, 4096].map(cq)));
     println!("\n| Memory | Stock, KiB | Ours, KiB | Ours / stock |\n|---|--:|--:|--:|");
     for (name, question) in questions {
         let Pair { stock, ours } = pair(&ask(&mut workers, question, 1)?);

@@ -4,8 +4,7 @@ use std::io::Result;
 
 use qedr_client::{Context, QpConfig};
 use qedr_emu_api::RingInfo;
-
-use crate::nic::{cq_info, qp_info};
+use qedr_tests::{CqRing, qp_info};
 
 const COPIES: usize = 64;
 
@@ -35,7 +34,7 @@ pub fn context() -> Result<f64> {
 
 pub fn cq(context: &Context, depth: u32) -> Result<f64> {
     let (heap, cqs) = heap_for(|| context.create_cq(depth))?;
-    let info = cq_info(context, &cqs[0])?;
+    let info = CqRing::of(&cqs[0]).info;
     Ok(heap + mapped(info.ring, info.record))
 }
 
@@ -43,7 +42,7 @@ pub fn qp(context: &Context, depth: u32) -> Result<f64> {
     let (pd, cq) = (context.alloc_pd()?, context.create_cq(1)?);
     let config = QpConfig { send_depth: depth, recv_depth: depth, ..QpConfig::rc(&cq) };
     let (heap, qps) = heap_for(|| pd.create_qp(&config))?;
-    let info = qp_info(&qps[0])?;
+    let info = qp_info(&qps[0]);
     let queues = [info.sq, info.rq].into_iter().flatten();
     Ok(heap + queues.map(|queue| mapped(queue.ring, queue.record)).sum::<f64>())
 }

@@ -2,23 +2,13 @@
 
 use std::io::Result;
 use std::net::Ipv4Addr;
-use std::time::{Duration, Instant};
 
 use qedr_client::*;
-use qedr_emu_api::{CqInfo, QpInfo};
-use qedr_hsi::*;
-use zerocopy::transmute;
+use qedr_tests::{CqRing, Cqe, PATIENCE};
 
-const PATIENCE: Duration = Duration::from_secs(20);
-
-pub fn cq_info(context: &Context, cq: &Cq) -> Result<CqInfo> {
-    // SAFETY: both objects are alive.
-    unsafe { qedr_emu_api::cq((*context.raw()).cmd_fd, (*cq.raw()).handle) }
-}
-
-pub fn qp_info(qp: &Qp) -> Result<QpInfo> {
-    // SAFETY: both objects are alive.
-    unsafe { qedr_emu_api::qp((*qp.context().raw()).cmd_fd, (*qp.raw()).handle) }
+/// Not the NIC's own address, which would rule out EDPM. An inert NIC sends nothing.
+pub fn nowhere() -> Endpoint {
+    Endpoint { gid: Ipv4Addr::new(127, 255, 255, 254).to_ipv6_mapped().octets(), qp_num: 2 }
 }
 
 /// The other end, on a second NIC.
@@ -29,10 +19,11 @@ struct Peer {
 }
 
 pub struct Nic {
-    cq: CqInfo,
-    produced: u32,
-    /// Each QP's handle, and its count of completed sends.
-    qps: Vec<(u64, u16)>,
+    cq: CqRing,
+    /// Each QP's CQE, and its count of completed sends.
+    sends: Vec<(Cqe, u16)>,
+    /// The first QP's, from its RQ and from an SRQ.
+    receives: [Cqe; 2],
     peer: Option<Peer>,
 }
 
@@ -51,13 +42,11 @@ impl Nic {
             let qps = qps.iter().map(connected).collect::<Result<_>>()?;
             peer = Some(Peer { cq, qps, memory: pd.register(1 << 16)? });
         } else {
-            // Not the NIC's own address, which would rule out EDPM. Nothing is sent.
-            let gid = Ipv4Addr::new(127, 255, 255, 254).to_ipv6_mapped().octets();
-            qps.iter().try_for_each(|qp| qp.connect(&Endpoint { gid, qp_num: 2 }, &link))?;
+            qps.iter().try_for_each(|qp| qp.connect(&nowhere(), &link))?;
         }
-        let cq = cq_info(qps[0].context(), cq)?;
-        let qps = qps.iter().map(|qp| Ok((qp_info(qp)?.cqe_handle, 0))).collect::<Result<_>>()?;
-        Ok(Self { cq, produced: 0, qps, peer })
+        let sends = qps.iter().map(|qp| (Cqe::sends(qp, 0), 0)).collect();
+        let receives = [Cqe::receive(&qps[0], 64), Cqe::shared_receive(&qps[0], 0)];
+        Ok(Self { cq: CqRing::of(cq), sends, receives, peer })
     }
 
     pub fn write_target(&self) -> Remote {
@@ -72,10 +61,10 @@ impl Nic {
             peer.qps[qp].post_recv(&vec![RecvWr::new(0, [peer.memory.sge(0, 256)]); count])?;
             peer.cq.wait(count, PATIENCE)?;
         }
-        let (handle, completed) = &mut self.qps[qp];
+        let (cqe, completed) = &mut self.sends[qp];
         *completed = completed.wrapping_add(count as u16);
-        let (qp_handle, sq_cons) = ((*handle).into(), (*completed).into());
-        self.produce(transmute!(RdmaCqeRequester { qp_handle, sq_cons, ..Default::default() }));
+        let cqe = cqe.until(*completed);
+        self.produce(cqe);
         Ok(())
     }
 
@@ -85,34 +74,15 @@ impl Nic {
             peer.qps[0].post_send(&[SendWr::new(0, Op::Send, [peer.memory.sge(0, 64)])])?;
             peer.cq.wait(1, PATIENCE)?;
         }
-        let kind = if shared { RdmaCqeType::RESPONDER_SRQ } else { RdmaCqeType::RESPONDER_RQ };
-        let (qp_handle, flags) =
-            (self.qps[0].0.into(), RdmaCqeFlags::default().with_cqe_type(kind));
-        self.produce(transmute!(RdmaCqeResponder {
-            qp_handle,
-            flags,
-            length: 64.into(),
-            ..Default::default()
-        }));
+        self.produce(self.receives[usize::from(shared)]);
         Ok(())
     }
 
     /// Writes the next CQE, or waits until the live NIC has.
-    fn produce(&mut self, mut cqe: RdmaCqeCommon) {
-        let (lap, index) = (self.produced / self.cq.slots, self.produced % self.cq.slots);
-        self.produced = (self.produced + 1) % (2 * self.cq.slots);
-        cqe.flags = cqe.flags.with_toggle_bit(lap == 0);
-        let slot = (self.cq.ring.address as *mut [u64; 4]).wrapping_add(index as usize);
-        if self.peer.is_none() {
-            // SAFETY: the slot is in the ring of a live CQ.
-            return unsafe { slot.write_volatile(transmute!(cqe)) };
-        }
-        let start = Instant::now();
-        // SAFETY: as above.
-        let written = || -> RdmaCqeCommon { transmute!(unsafe { slot.read_volatile() }) };
-        while written().flags.toggle_bit() != cqe.flags.toggle_bit() {
-            assert!(start.elapsed() < PATIENCE, "the emulator wrote no CQE");
-            std::thread::yield_now();
+    fn produce(&mut self, cqe: Cqe) {
+        match self.peer {
+            None => self.cq.push(cqe),
+            Some(_) => _ = self.cq.await_next(),
         }
     }
 }

@@ -10,12 +10,15 @@ use anyhow::{Context as _, Result};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 use qedr_client::Context;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use crate::cases::{self, Variant};
-use crate::memory;
+use crate::habits::{self, Program};
 use crate::meter::{Meter, median};
 use crate::workload::Workload;
+use crate::{memory, teardown};
 
 /// Rounds in a sample. Their median leaves out those that were preempted.
 const ROUNDS: usize = 101;
@@ -26,6 +29,16 @@ pub enum Question {
     /// Nanoseconds or doorbell stores for each request of a case.
     Cost {
         case: usize,
+    },
+    /// Nanoseconds for each send of a habit.
+    HabitCost {
+        habit: usize,
+    },
+    HabitTally {
+        habit: usize,
+    },
+    TeardownCost {
+        qps: u32,
     },
     ContextBytes,
     CqBytes {
@@ -62,10 +75,10 @@ impl Worker {
         Ok(Self { process, answers })
     }
 
-    pub fn ask(&mut self, question: Question) -> Result<f64> {
+    pub fn ask<T: DeserializeOwned>(&mut self, question: Question) -> Result<T> {
         let line = serde_json::to_string(&question)?;
         writeln!(self.process.stdin.as_ref().context("no pipe")?, "{line}")?;
-        Ok(self.answers.next().context("a worker ended early")??.parse()?)
+        Ok(serde_json::from_str(&self.answers.next().context("a worker ended early")??)?)
     }
 }
 
@@ -97,11 +110,24 @@ pub fn serve(role: Role) -> Result<()> {
                     Some(prepared) => prepared,
                     None => prepared.insert((case, prepare(&context, case, role)?)),
                 };
-                sample(workloads, role.live, &cpus)?
+                json!(sample(workloads, role.live, &cpus)?)
             }
-            Question::ContextBytes => memory::context()?,
-            Question::CqBytes { depth } => memory::cq(&context, depth)?,
-            Question::QpBytes { depth } => memory::qp(&context, depth)?,
+            Question::HabitCost { habit } => {
+                let mut program = Program::timed(&context, habits::ALL[habit].1)?;
+                pin_to(cpus[0])?;
+                let round = |meter: &mut Meter| {
+                    program.round(meter);
+                    Ok(())
+                };
+                json!(median_cost(round)?)
+            }
+            Question::HabitTally { habit } => {
+                json!(Program::tally(&context, habits::ALL[habit].1)?)
+            }
+            Question::TeardownCost { qps } => json!(teardown::cost(&context, qps)?),
+            Question::ContextBytes => json!(memory::context()?),
+            Question::CqBytes { depth } => json!(memory::cq(&context, depth)?),
+            Question::QpBytes { depth } => json!(memory::qp(&context, depth)?),
         };
         println!("{answer}");
     }
@@ -119,6 +145,20 @@ fn prepare(context: &Context, index: usize, role: Role) -> io::Result<Vec<Worklo
 }
 
 /// Both providers are timed on the same CPUs, as no two are equally busy.
+fn pin_to(cpu: usize) -> io::Result<()> {
+    let mut only = CpuSet::new();
+    only.set(cpu)?;
+    Ok(sched_setaffinity(THIS_THREAD, &only)?)
+}
+
+fn median_cost(mut round: impl FnMut(&mut Meter) -> io::Result<()>) -> io::Result<f64> {
+    let cost = |_| {
+        let mut meter = Meter::new(false);
+        round(&mut meter).map(|()| meter.per_request())
+    };
+    (0..ROUNDS).map(cost).collect::<io::Result<_>>().map(median)
+}
+
 fn sample(workloads: &mut [Workload], live: bool, cpus: &[usize]) -> io::Result<f64> {
     if live {
         let mut meter = Meter::new(true);
@@ -127,15 +167,9 @@ fn sample(workloads: &mut [Workload], live: bool, cpus: &[usize]) -> io::Result<
     }
     let start = Barrier::new(workloads.len());
     let run = |workload: &mut Workload, cpu: usize| {
-        let mut only = CpuSet::new();
-        only.set(cpus[cpu % cpus.len()])?;
-        sched_setaffinity(THIS_THREAD, &only)?;
-        let round = |_| {
-            let mut meter = Meter::new(false);
-            workload.round(&mut meter).map(|()| meter.per_request())
-        };
+        pin_to(cpus[cpu % cpus.len()])?;
         start.wait();
-        (0..ROUNDS).map(round).collect::<io::Result<_>>().map(median)
+        median_cost(|meter| workload.round(meter))
     };
     let (first, others) = workloads.split_first_mut().expect("a workload");
     thread::scope(|scope| {
