@@ -10,9 +10,14 @@ use crate::process::complain;
 
 /// A doorbell is no reason to stop.
 const GDB: &[&str] = &["-iex", "handle SIGBUS nostop noprint pass"];
-/// A doorbell store is decoded from the registers at its fault, and a thread that polls a CQ must
-/// let the NIC's thread run.
-const VALGRIND: &[&str] = &["--px-default=allregs-at-mem-access", "--fair-sched=try"];
+const VALGRIND: &[&str] = &[
+    // A doorbell store is decoded from the registers at its fault.
+    "--px-default=allregs-at-mem-access",
+    // Otherwise a store at the target of a jump faults with the jump's address.
+    "--vex-guest-chase=no",
+    // A thread that polls a CQ must let the NIC's thread run.
+    "--fair-sched=try",
+];
 
 fn options_for(program: &Path) -> Option<&'static [&'static str]> {
     match program.file_name()?.to_str()? {
