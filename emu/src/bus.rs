@@ -7,12 +7,12 @@ use std::time::Duration;
 use qedr_emu_api::{Count, Fault, RecordKind, Violation};
 use qedr_nic::frame::Route;
 use qedr_nic::packet::Packet;
-use qedr_nic::{Event, Host, Interrupts, Memory, Source, Unmapped};
+use qedr_nic::{Event, Host, Injector, Interrupts, Memory, Source, Unmapped};
 
-use crate::faults::Injector;
 use crate::output::Output;
+use crate::process::memory;
+use crate::run::Run;
 use crate::wire::{self, Datagram, Wire};
-use crate::{Run, memory};
 
 /// A NIC in another process answers only when that process is scheduled, which a real one does
 /// not wait for.

@@ -19,7 +19,7 @@ pub enum Device {
 impl Device {
     /// The one with this file name. Gives `None` outside a run.
     pub fn named(name: &str) -> Option<Self> {
-        let nics = crate::config()?.addresses.len();
+        let nics = crate::run::config()?.addresses.len();
         Some(match name.strip_prefix("uverbs").and_then(|number| number.parse().ok()) {
             Some(nic) if nic < nics => Self::Verbs { nic },
             None if name == "rdma_cm" => Self::ConnectionManager,

@@ -7,12 +7,13 @@ use nix::Result;
 use nix::errno::Errno;
 use qedr_emu_api::config::Config;
 use qedr_nic::Nic;
+use qedr_nic::iwarp::QpAddress;
 use slab::Slab;
 
-use crate::Run;
 use crate::bus::{Bus, Slot};
-use crate::kernel::{Context, Driver, QpAddress};
+use crate::driver::{Context, Driver};
 use crate::process::{as_kernel, lock};
+use crate::run::Run;
 use crate::service::{Service, Wake};
 use crate::wire::Datagram;
 
@@ -37,7 +38,7 @@ pub fn with<T>(work: impl FnOnce(&mut Machine) -> Result<T>) -> Result<T> {
         let mut slot = lock(&MACHINE);
         let machine = match &mut *slot {
             Some(machine) => machine,
-            None => slot.insert(Machine::new(crate::run().ok_or(Errno::ENODEV)?)?),
+            None => slot.insert(Machine::new(crate::run::current().ok_or(Errno::ENODEV)?)?),
         };
         let result = work(machine);
         machine.settle();

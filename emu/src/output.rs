@@ -12,9 +12,9 @@ use nix::Result;
 use qedr_emu_api::config::{PCAP_LINK, RECORD_LINK, TALLY_DIRECTORY};
 use qedr_emu_api::{Counters, Record, RecordKind, TALLY_SLOTS, Tallied, Violation};
 
-use crate::process::{complain, memory};
+use crate::process::{complain, errno, memory};
+use crate::run::Run;
 use crate::wire::Datagram;
-use crate::{Run, errno};
 
 /// Further violations of a kind are only counted.
 const VIOLATIONS_SHOWN: u64 = 10;

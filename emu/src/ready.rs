@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use nix::Result;
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType};
 
-use crate::{errno, process};
+use crate::process::{self, errno};
 
 /// Keeps one byte in a socket pair while it is set.
 pub struct Ready {

@@ -17,8 +17,7 @@ use qedr_emu_api::config::ROCE_PORT;
 use qedr_nic::frame::Route;
 use qedr_nic::packet::MAX_PAYLOAD;
 
-use crate::errno;
-use crate::process::complain;
+use crate::process::{complain, errno};
 
 /// The lower half of the icids come in large blocks, so that many QPs need few sockets, and the
 /// upper half in small ones, so that many processes can share a NIC.

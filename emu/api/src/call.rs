@@ -8,7 +8,7 @@ use std::os::fd::RawFd;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Counters;
+use crate::stats::Counters;
 
 /// A ring in this process's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ use super::address::parse_address;
 use super::event::{ChannelKey, Event, Handle};
 use super::id::{Host, Id, State};
 use super::manager::Manager;
-use crate::memory;
+use crate::process::memory;
 use crate::process::plain::parse;
 
 struct Command<'a> {

@@ -34,7 +34,7 @@ struct Channel {
 /// The descriptor is readable while an event waits.
 pub fn open() -> Result<RawFd> {
     // iWARP connects over TCP and in another way, and the emulator does not speak it.
-    let config = crate::config().filter(|config| !config.device.iwarp).ok_or(Errno::ENODEV)?;
+    let config = crate::run::config().filter(|config| !config.device.iwarp).ok_or(Errno::ENODEV)?;
     let ready = Arc::new(Ready::new()?);
     let (descriptor, queue) = (ready.descriptor()?, EventQueue::new(Arc::clone(&ready)));
     let key = service::with_manager(|manager| Ok(manager.add_channel(queue)))?;

@@ -7,8 +7,7 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
 
 pub use super::manager::Manager;
-use crate::lock;
-use crate::process::Uninterrupted;
+use crate::process::{Uninterrupted, lock, spawn};
 
 pub static MANAGER: Mutex<Option<Manager>> = Mutex::new(None);
 
@@ -29,7 +28,7 @@ pub fn if_running(work: impl FnOnce(&mut Manager)) {
 fn start() -> Result<Manager> {
     let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
     let watched = Arc::clone(&epoll);
-    crate::spawn("qedr-cm", move || serve(&watched));
+    spawn("qedr-cm", move || serve(&watched));
     Ok(Manager::new(epoll))
 }
 

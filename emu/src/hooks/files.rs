@@ -189,7 +189,10 @@ unsafe extern "C" fn mmap(
 /// With no netlink, libibverbs and librdmacm look for devices in the run's sysfs tree.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
-    if family == libc::AF_NETLINK && protocol == libc::NETLINK_RDMA && crate::config().is_some() {
+    if family == libc::AF_NETLINK
+        && protocol == libc::NETLINK_RDMA
+        && crate::run::config().is_some()
+    {
         return to_c(Err(Errno::EPROTONOSUPPORT));
     }
     // SAFETY: no memory is involved.

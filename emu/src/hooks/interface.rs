@@ -13,7 +13,7 @@ unsafe extern "C" fn getifaddrs(list: *mut *mut libc::ifaddrs) -> c_int {
     // SAFETY: the argument is the caller's, and holds a new list after a success.
     unsafe {
         let result = next::getifaddrs(list);
-        if let (0, Some(config)) = (result, crate::config()) {
+        if let (0, Some(config)) = (result, crate::run::config()) {
             append_interfaces(*list, &config.addresses);
         }
         result

@@ -34,7 +34,7 @@ extern "C" fn start() {
         }));
     }
     // Read now, as the program may clear its environment.
-    if crate::run().is_some() {
+    if crate::run::current().is_some() {
         tools::restart_with_options();
         ucx::spare_old_release();
     }

@@ -67,7 +67,7 @@ fn look_up(path: &Path) -> Option<Target> {
     if let Some(name) = name.filter(|_| path.parent() == Some(DEVICES.as_ref())) {
         return Device::named(name).map(Target::Device);
     }
-    let mut real = PathBuf::into_os_string(crate::run()?.directory.clone());
+    let mut real = PathBuf::into_os_string(crate::run::current()?.directory.clone());
     real.push(path);
     CString::new(real.into_vec()).ok().map(Target::File)
 }

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::os::fd::RawFd;
-use std::sync::Arc;
 
 use nix::Result;
 use nix::errno::Errno;
@@ -10,42 +9,17 @@ use qedr_emu_api::config::{Device, KernelLimit};
 use qedr_hsi::{DPM_WINDOW_STRIDE, MAX_INLINE_ROCE, MAX_SGES, MAX_SQ_WQE_ELEMENTS};
 use qedr_nic::{LDPM_LIMIT, QpId, Recorded};
 use rdma_core_sys::kernel::*;
-use slab::Slab;
 
+use super::caller::{Caller, DriverData, require};
 use super::device::{MAX_CQES, MAX_WRS, cpus};
-use super::events::EventFile;
-use super::objects::{Kind, Object};
-use super::{Caller, DriverData, require};
-use crate::memory::{self, PAGE_BYTES};
+use crate::driver::Kind;
+use crate::driver::events::EventFile;
+use crate::process::memory::{self, PAGE_BYTES};
 use crate::process::trap;
 
 /// The key of the doorbell page. Those of the recovery records follow it, two for each handle.
 const DOORBELL_KEY: u64 = 0;
 const EDPM_TRANSACTION_BYTES: u8 = 64;
-
-pub struct Context {
-    pub(super) nic: usize,
-    /// The NIC's number for the doorbell page, once the program has asked for a context.
-    page: Option<usize>,
-    has_records: bool,
-    pub(super) async_events: Option<Arc<EventFile>>,
-    /// By handle.
-    pub(super) objects: Slab<Object>,
-    pub(super) pinned_pages: u64,
-}
-
-impl Context {
-    pub(super) fn new(nic: usize) -> Self {
-        Self {
-            nic,
-            page: None,
-            has_records: false,
-            async_events: None,
-            objects: Slab::new(),
-            pinned_pages: 0,
-        }
-    }
-}
 
 fn windows(device: &Device) -> u16 {
     device.dpm_windows.unwrap_or(cpus())

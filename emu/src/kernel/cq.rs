@@ -6,12 +6,12 @@ use qedr_hsi::CQE_BYTES;
 use qedr_nic::doorbell::CQ_OFFSET;
 use rdma_core_sys::kernel::*;
 
+use super::caller::{Caller, DriverData, require};
 use super::device::{MAX_CQES, cpus};
-use super::events::EventFile;
-use super::objects::Kind;
-use super::{Caller, DriverData, require};
-use crate::memory::PAGE_BYTES;
+use crate::driver::Kind;
+use crate::driver::events::EventFile;
 use crate::node;
+use crate::process::memory::PAGE_BYTES;
 
 const SLOTS_IN_PAGE: u32 = PAGE_BYTES as u32 / CQE_BYTES as u32;
 

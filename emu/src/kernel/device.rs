@@ -15,7 +15,7 @@ use rdma_core_sys::verbs::{
     IBV_ATOMIC_GLOB, IBV_ATOMIC_NONE, IBV_LINK_LAYER_ETHERNET, IBV_MTU_4096, IBV_PORT_ACTIVE,
 };
 
-use super::{Caller, require};
+use super::caller::{Caller, require};
 
 pub const PORT: u8 = 1;
 pub const MAX_WRS: u32 = 32767;

@@ -10,11 +10,13 @@ use nix::errno::Errno;
 use qedr_emu_api::Fault;
 use qedr_emu_api::config::{KernelLimit, OUR_PROVIDER_LINK, PROVIDER_LINK};
 
-use super::{Caller, Context, ioctl, require, write};
+use super::caller::{Caller, require};
+use super::{ioctl, write};
+use crate::driver::Context;
 use crate::machine::{self, Machine};
 use crate::node::{self, Node};
-use crate::process::{Uninterrupted, provider};
-use crate::{Run, errno};
+use crate::process::{Uninterrupted, errno, provider};
+use crate::run::Run;
 
 struct File {
     context: usize,
@@ -36,7 +38,8 @@ impl<'a> Caller<'a> {
 impl File {
     /// Does `work`, unless `fault` strikes first.
     fn call<T>(&self, fault: Fault, work: impl FnOnce(&mut Caller) -> Result<T>) -> Result<T> {
-        self.first_command.call_once(|| crate::run().and_then(note_provider).unwrap_or(()));
+        self.first_command
+            .call_once(|| crate::run::current().and_then(note_provider).unwrap_or(()));
         machine::with(|machine| {
             require(!machine.bus.inject(fault), Errno::ENOMEM)?;
             work(&mut Caller::new(machine, self.context))
@@ -61,7 +64,7 @@ impl Node for File {
 
     fn ioctl(&self, request: u32, argument: u64) -> Result<()> {
         let has_ioctl =
-            crate::config().is_some_and(|config| !config.device.has(KernelLimit::WriteOnly));
+            crate::run::config().is_some_and(|config| !config.device.has(KernelLimit::WriteOnly));
         require(has_ioctl && request == ioctl::REQUEST, Errno::ENOTTY)?;
         self.call(Fault::FailedCommand, |caller| ioctl::run(caller, argument))
     }

@@ -7,27 +7,15 @@ use nix::errno::Errno;
 use qedr_emu_api::Violation;
 use rdma_core_sys::kernel::*;
 
+use super::caller::{Buffer, Caller, DriverData, require};
 use super::device::PORT;
 use super::objects::NO_HANDLE;
 use super::write::{self, Arguments};
-use super::{Buffer, Caller, DriverData, require};
-use crate::memory::{self, PAGE_BYTES};
-use crate::process::plain::{self, Plain};
+use crate::process::memory::{self, PAGE_BYTES};
+use crate::process::plain::{self, Attribute, Plain};
 
 pub const REQUEST: u32 =
     nix::request_code_readwrite!(RDMA_IOCTL_MAGIC, 1, size_of::<ib_uverbs_ioctl_hdr>()) as u32;
-
-/// An `ib_uverbs_attr`, without its unions.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Attribute {
-    id: u16,
-    length: u16,
-    flags: u16,
-    reserved: u16,
-    /// A handle, a descriptor, a value of up to eight bytes, or the address of anything else.
-    data: u64,
-}
 
 struct Attributes {
     address: u64,

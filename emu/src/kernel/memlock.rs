@@ -9,9 +9,9 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::utsname::uname;
 use qedr_emu_api::{RingInfo, Violation};
 
-use super::{Caller, require};
-use crate::memory::{self, PAGE_BYTES};
+use super::caller::{Caller, require};
 use crate::process::complain;
+use crate::process::memory::{self, PAGE_BYTES};
 
 impl Caller<'_> {
     /// Fails as `ib_umem_get` does. The pages count from now on, for the next object to be added.

@@ -11,9 +11,9 @@ use qedr_nic::{Access, Attributes, State};
 use rdma_core_sys::kernel::*;
 use rdma_core_sys::verbs::*;
 
+use super::caller::{Caller, require};
 use super::device::{MAX_FETCHES, PORT};
 use super::iwarp::{self, QpAddress};
-use super::{Caller, require};
 
 type Settings = ib_uverbs_query_qp_resp;
 

@@ -7,32 +7,13 @@ use nix::errno::Errno;
 use qedr_emu_api::{CqInfo, Objects, QpInfo, SrqInfo};
 use qedr_nic::{QpId, Source};
 
-use super::events::{EventFile, Reported};
-use super::srq::Srq;
-use super::{Caller, require};
+use super::caller::{Caller, require};
+use crate::driver::events::{EventFile, Reported};
+use crate::driver::{Kind, Object, Srq};
 use crate::machine::Machine;
 
 /// Stands for a handle that a command does not give.
 pub const NO_HANDLE: u32 = u32::MAX;
-
-/// An object, by the number that the NIC or its driver knows it by.
-#[derive(Clone, Copy)]
-pub enum Kind {
-    Pd(u32),
-    Mr(u32),
-    Cq(u16),
-    Qp(QpId),
-    Srq(Srq),
-    Xrcd(u32),
-}
-
-pub struct Object {
-    pub kind: Kind,
-    /// The handles of the objects that it needs.
-    uses: Vec<u32>,
-    users: usize,
-    pinned_pages: u64,
-}
 
 /// Defines a method for each kind, which looks up a handle that must be of that kind.
 macro_rules! lookups {

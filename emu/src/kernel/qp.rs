@@ -8,23 +8,15 @@ use qedr_nic::{Attributes, QpId, QpSpec, Receives, Sends, State};
 use rdma_core_sys::kernel::*;
 use rdma_core_sys::verbs::IBV_QPS_INIT;
 
+use super::caller::{Caller, DriverData, require};
 use super::device::MAX_WRS;
 use super::iwarp::QpAddress;
-use super::objects::Kind;
-use super::{Caller, DriverData, require};
 use crate::bus::Slot;
-use crate::memory::PAGE_BYTES;
+use crate::driver::{Kind, Qp};
+use crate::process::memory::PAGE_BYTES;
 
 const MAX_IWARP_SQ_BYTES: u64 = 1536 * PAGE_BYTES;
 const MAX_IWARP_RQ_BYTES: u64 = 512 * PAGE_BYTES;
-
-pub struct Qp {
-    pub qp_type: u32,
-    /// What the program has asked for. The state here does not follow errors that the NIC meets.
-    pub settings: ib_uverbs_query_qp_resp,
-    pub xrcd: Option<u32>,
-    pub handles: usize,
-}
 
 impl Caller<'_> {
     pub(super) fn create_qp(

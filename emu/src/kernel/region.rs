@@ -5,10 +5,10 @@ use nix::errno::Errno;
 use qedr_nic::{Access, Region};
 use rdma_core_sys::kernel::*;
 
+use super::caller::{Caller, DriverData, require};
 use super::device::MAX_PDS;
-use super::objects::Kind;
-use super::{Caller, DriverData, require};
-use crate::memory::{self, PAGE_BYTES};
+use crate::driver::Kind;
+use crate::process::memory::{self, PAGE_BYTES};
 
 const REMOTE_CHANGE: u32 = IB_UVERBS_ACCESS_REMOTE_WRITE | IB_UVERBS_ACCESS_REMOTE_ATOMIC;
 const REMOTE: u32 = REMOTE_CHANGE | IB_UVERBS_ACCESS_REMOTE_READ;

@@ -7,17 +7,9 @@ use qedr_nic::{SrqSpec, Xrc};
 use rdma_core_sys::kernel::*;
 use rdma_core_sys::verbs::{IBV_SRQ_LIMIT, IBV_SRQ_MAX_WR};
 
+use super::caller::{Caller, DriverData, require};
 use super::device::MAX_WRS;
-use super::objects::Kind;
-use super::{Caller, DriverData, require};
-
-#[derive(Clone, Copy)]
-pub struct Srq {
-    pub id: u16,
-    pub is_xrc: bool,
-    max_wr: u32,
-    limit: u32,
-}
+use crate::driver::{Kind, Srq};
 
 impl Caller<'_> {
     pub(super) fn create_srq(

@@ -4,8 +4,8 @@ use nix::Result;
 use nix::errno::Errno;
 use rdma_core_sys::kernel::*;
 
-use super::events::EventFile;
-use super::{Buffer, Caller, DriverData, require};
+use super::caller::{Buffer, Caller, DriverData, require};
+use crate::driver::events::EventFile;
 use crate::process::plain::{self, Plain};
 
 const EX_QUERY_DEVICE: u32 = IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_QUERY_DEVICE;

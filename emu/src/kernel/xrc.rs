@@ -7,14 +7,8 @@ use nix::Result;
 use nix::errno::Errno;
 use rdma_core_sys::kernel::*;
 
-use super::objects::Kind;
-use super::{Caller, require};
-
-pub struct Domain {
-    /// The device and inode of the file that names it.
-    file: Option<(u64, u64)>,
-    handles: usize,
-}
+use super::caller::{Caller, require};
+use crate::driver::{Domain, Kind};
 
 impl Caller<'_> {
     pub(super) fn open_xrcd(

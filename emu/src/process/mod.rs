@@ -17,10 +17,16 @@ pub mod trap;
 use std::fmt;
 use std::io::{self, Write};
 
+use nix::errno::Errno;
+
 pub use sync::{DOORBELL_SIGNAL, FAULTS, Uninterrupted, all_but_faults, change_mask, lock};
 pub use thread::{as_kernel, spawn, wait_until_readable};
 
 /// One write, so that the lines of several processes stay whole.
 pub fn complain(message: fmt::Arguments) {
     let _ = io::stderr().write_all(format!("qedr-emu: {message}\n").as_bytes());
+}
+
+pub fn errno(error: io::Error) -> Errno {
+    error.try_into().unwrap_or(Errno::EIO)
 }

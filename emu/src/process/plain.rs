@@ -4,6 +4,18 @@
 /// Any bytes must be a valid value.
 pub unsafe trait Plain: Default {}
 
+/// An `ib_uverbs_attr`, without its unions.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Attribute {
+    pub id: u16,
+    pub length: u16,
+    pub flags: u16,
+    pub reserved: u16,
+    /// A handle, a descriptor, a value of up to eight bytes, or the address of anything else.
+    pub data: u64,
+}
+
 /// Declares types to be [`Plain`].
 macro_rules! plain {
     ($($name:ty),* $(,)?) => {
@@ -15,10 +27,10 @@ macro_rules! plain {
 mod abi {
     use rdma_core_sys::kernel::*;
 
-    use super::Plain;
+    use super::{Attribute, Plain};
 
     plain! {
-        u32, u64, crate::kernel::Attribute, ib_uverbs_ioctl_hdr, ib_uverbs_cmd_hdr,
+        u32, u64, Attribute, ib_uverbs_ioctl_hdr, ib_uverbs_cmd_hdr,
         ib_uverbs_ex_cmd_hdr, ib_uverbs_get_context, ib_uverbs_query_device,
         ib_uverbs_ex_query_device, ib_uverbs_query_port, ib_uverbs_alloc_pd, ib_uverbs_dealloc_pd,
         ib_uverbs_reg_mr, ib_uverbs_dereg_mr, ib_uverbs_create_comp_channel, ib_uverbs_create_cq,

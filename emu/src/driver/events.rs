@@ -9,9 +9,8 @@ use nix::errno::Errno;
 use qedr_nic::{Event, Source};
 use rdma_core_sys::verbs::*;
 
-use crate::lock;
 use crate::node::{self, Node};
-use crate::process::Uninterrupted;
+use crate::process::{Uninterrupted, lock};
 use crate::ready::Ready;
 
 /// An object's context and handle.

@@ -1,0 +1,85 @@
+//! What the kernel keeps between commands: its records of each NIC, context and object.
+
+pub mod events;
+
+use std::sync::Arc;
+
+use qedr_nic::{QpId, QpTable};
+use rdma_core_sys::kernel::ib_uverbs_query_qp_resp;
+use slab::Slab;
+
+use self::events::{EventFile, Listeners};
+
+/// What the kernel keeps for one NIC.
+#[derive(Default)]
+pub struct Driver {
+    pub listeners: Listeners,
+    pub pds: Slab<()>,
+    pub xrcds: Slab<Domain>,
+    pub qps: QpTable<Qp>,
+}
+
+pub struct Context {
+    pub nic: usize,
+    /// The NIC's number for the doorbell page, once the program has asked for a context.
+    pub page: Option<usize>,
+    pub has_records: bool,
+    pub async_events: Option<Arc<EventFile>>,
+    /// By handle.
+    pub objects: Slab<Object>,
+    pub pinned_pages: u64,
+}
+
+impl Context {
+    pub fn new(nic: usize) -> Self {
+        Self {
+            nic,
+            page: None,
+            has_records: false,
+            async_events: None,
+            objects: Slab::new(),
+            pinned_pages: 0,
+        }
+    }
+}
+
+/// An object, by the number that the NIC or its driver knows it by.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Pd(u32),
+    Mr(u32),
+    Cq(u16),
+    Qp(QpId),
+    Srq(Srq),
+    Xrcd(u32),
+}
+
+pub struct Object {
+    pub kind: Kind,
+    /// The handles of the objects that it needs.
+    pub uses: Vec<u32>,
+    pub users: usize,
+    pub pinned_pages: u64,
+}
+
+pub struct Qp {
+    pub qp_type: u32,
+    /// What the program has asked for. The state here does not follow errors that the NIC meets.
+    pub settings: ib_uverbs_query_qp_resp,
+    pub xrcd: Option<u32>,
+    pub handles: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Srq {
+    pub id: u16,
+    pub is_xrc: bool,
+    pub max_wr: u32,
+    pub limit: u32,
+}
+
+pub struct Domain {
+    /// The device and inode of the file that names it.
+    pub file: Option<(u64, u64)>,
+    pub handles: usize,
+}

@@ -1,3 +1,0 @@
-//! Decides when the injected faults strike.
-
-pub use qedr_nic::Injector;
