@@ -47,7 +47,7 @@ enum Action {
     Env(env::Arguments),
     /// Show the NICs, their provider and anything that is wrong
     Doctor(doctor::Arguments),
-    /// Check every opcode on every doorbell path, and compare latency with the stock provider
+    /// Try every inference about the NIC, on this provider and on the stock one
     Selftest(selftest::Arguments),
     /// Make this the system's provider for FastLinQ NICs
     Enable,

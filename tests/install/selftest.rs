@@ -117,6 +117,14 @@ fn the_json_tells_one_system_from_another() {
     let first_cell =
         json!({"doorbell": "plain", "opcode": "SEND", "result": "passed", "requests": 30});
     assert_eq!(checks[0]["ours"]["opcodes"][0], first_cell);
+    // Without these, the checks would pass on plain doorbells and prove nothing.
+    let counts =
+        |name| &checks.iter().find(|check| check["name"] == name).unwrap()["ours"]["counts"];
+    for (name, key) in
+        [("look-ahead", "edpm"), ("added-signals", "signals_added"), ("recovery", "edpm")]
+    {
+        assert!(counts(name)[key].as_u64() > Some(64), "{name}: {}", counts(name));
+    }
     assert!(checks.last().unwrap()["stock"]["latencies"][0]["median_us"].is_f64(), "{report:#}");
 }
 

@@ -45,7 +45,7 @@ pub struct End<'a> {
     pub pd: Pd,
     /// How long to wait for a completion or an event.
     pub patience: Duration,
-    link: Link,
+    pub link: Link,
     /// Locked while asking, because a second reader of the events could block.
     has_overflowed: Mutex<bool>,
 }

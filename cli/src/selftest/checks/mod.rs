@@ -1,6 +1,7 @@
 //! The checks, and the inference that each one tries. docs/differences.md has the evidence.
 
 mod completions;
+mod flush;
 mod idle;
 mod lane;
 mod latency;
@@ -39,6 +40,7 @@ pub enum Check {
     XrcInline,
     SrqLists,
     DestroyedQp,
+    EarlyFlush,
     QpHandles,
     StaleBytes,
     Latency,
@@ -112,6 +114,10 @@ impl Check {
                 "QPs destroyed or reset with CQEs waiting",
                 "consuming a dead QP's CQEs gives their room back, as a poll would",
             ),
+            Self::EarlyFlush => (
+                "QPs moved to ERR before they are ready to send",
+                "the NIC flushes a queue only if its QP has reached RTR (receives) or RTS (sends)",
+            ),
             Self::QpHandles => (
                 "QPs that share a CQ and replace each other",
                 "the firmware only copies a QP's handle into its CQEs",
@@ -164,6 +170,7 @@ impl Check {
             Self::XrcInline => both_ways(queues::xrc_inline)?,
             Self::SrqLists => both_ways(lists::shared_receives)?,
             Self::DestroyedQp => both_ways(completions::destroyed_qp)?,
+            Self::EarlyFlush => flush::before_rts(end)?,
             Self::QpHandles => both_ways(queues::handles)?,
             Self::StaleBytes => opcodes::mixed(end)?,
             Self::Latency => findings.latencies = latency::measure(end)?,
