@@ -92,6 +92,11 @@ impl Host {
             "weak",
             "Open MPI's atomics fail with UCX's default fences.",
         ));
+        settings.push(Setting::new(
+            "UCX_ADAPTIVE_PROGRESS",
+            "n",
+            "UCX would arm its CQs and never read the events, and an armed CQ keeps it from EDPM.",
+        ));
         // Where ports differ, UCX finds each one's by trying address handles.
         if let Some(index) = first.filter(|_| rest.iter().all(|other| other == first)) {
             let reason = "The RoCE v2 GID that is likeliest to be routed.";
