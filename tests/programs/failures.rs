@@ -1,6 +1,6 @@
 //! Connections that go wrong end in an event or an error. `c/cm.c` has the refused one.
 
-use qedr_tests::{Emulated, Outcome, Running, unique_address};
+use qedr_tests::{Emulated, Outcome, Running, unique_address, unless_stock_crashes};
 
 use crate::pair::{Server, assert_says, on_both_providers, wait_until};
 
@@ -52,4 +52,15 @@ fn writing_to_the_dead(emulated: &Emulated) {
     wait_until(&mut client, |run| run.stdout().contains("#iterations"));
     server.run.signal(libc::SIGKILL);
     assert_fails_with(client, "Failed status 12");
+}
+
+#[test]
+fn only_a_crash_on_stock_is_excused() {
+    let passes = |emulated: Emulated, script| {
+        let run = || drop(emulated.run(["sh", "-c", &format!("ibv_devinfo; {script}")]).passed());
+        std::panic::catch_unwind(|| unless_stock_crashes(run)).is_ok()
+    };
+    assert!(passes(Emulated::stock(), "kill -SEGV $$ # on purpose"));
+    assert!(!passes(Emulated::stock(), "exit 1"));
+    assert!(!passes(Emulated::ours(), "kill -SEGV $$"));
 }

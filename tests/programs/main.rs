@@ -5,6 +5,7 @@ mod compile;
 mod failures;
 mod habits;
 mod libfabric;
+mod manual;
 mod mpi;
 mod pair;
 mod perftest;

@@ -10,11 +10,14 @@ use qedr_tests::{Emulated, release_directory, workspace_root};
 use tempfile::TempDir;
 
 use crate::compile::{compile_as, output_of};
-use crate::pair::{Pair, assert_says, searching, take_turn};
+use crate::manual::paste;
+use crate::pair::{Pair, assert_edpm_share, assert_says, searching, take_turn};
 
 /// These keep the libraries' own TCP connections off the host's real interfaces.
-const ON_LOOPBACK: [(&str, &str); 5] = [
+const ON_LOOPBACK: [(&str, &str); 6] = [
     ("UCX_NET_DEVICES", "qedr0:1,lo"),
+    // `run` would set this, but for the line above.
+    ("UCX_WARN_UNUSED_ENV_VARS", "n"),
     ("FI_TCP_IFACE", "lo"),
     ("FI_SOCKETS_IFACE", "lo"),
     ("OMPI_MCA_btl_tcp_if_include", "lo"),
@@ -67,7 +70,7 @@ impl Mpi {
         job.args(["--kill-after=5", "120"]).args(&self.launcher).args(["-n", &ranks.to_string()]);
         job.args(["sh", "-c", each]).arg(release_directory().join("qedr-rs"));
         job.args([&self.solver, part]).env("STATS", scratch.path()).envs(ON_LOOPBACK);
-        let said = output_of(&mut job);
+        let said = output_of(job.current_dir(&scratch));
         let mut lines: Vec<_> = said.lines().collect();
         lines.sort();
         let passed: Vec<_> = (0..ranks).map(|rank| format!("rank {rank} passed")).collect();
@@ -87,10 +90,7 @@ impl Mpi {
             assert!(ranks.iter().all(|rank| rank.send_wqes > 0), "{part}: {ranks:#?}");
         }
         let ranks = self.run(2, "ping-pong");
-        let [edpm, sends] = [|rank: &Counters| rank.edpm, |rank: &Counters| rank.send_wqes]
-            .map(|count| ranks.iter().map(count).sum::<u64>());
-        println!("{}: {edpm} of {sends} sends by EDPM", self.solver);
-        assert!(sends >= PING_PONG_MESSAGES && edpm * 10 >= sends * 8, "{ranks:#?}");
+        assert_edpm_share(&self.solver, &ranks, PING_PONG_MESSAGES, 80);
     }
 }
 
@@ -137,8 +137,13 @@ fn tagged_messages_on_a_current_ucx() {
         let line = format!("{start} ucx_perftest -p PORT -t tag_lat -s 8 -w 10 -n 300");
         let pair = Pair::run(&emulated, &line, "SERVER");
         assert_says(&pair.client, "Final:");
-        let Counters { edpm, send_wqes, .. } = *pair.sent();
-        println!("tag_lat: {edpm} of {send_wqes} sends by EDPM");
-        assert!(send_wqes >= 300 && edpm * 10 >= send_wqes * 8, "{}", pair.client);
+        pair.assert_edpm_share("tag_lat", 600, 80);
     }
+}
+
+#[test]
+#[ignore = "needs what `cargo xtask test --mpi` installs"]
+fn the_manuals_first_command() {
+    let _turn = take_turn();
+    assert_eq!(paste("mpi.md", &ON_LOOPBACK), "3 ranks\n".repeat(3));
 }

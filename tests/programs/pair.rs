@@ -108,9 +108,25 @@ impl Pair {
         [&self.server, &self.client]
     }
 
+    /// Prints how many of both ends' sends went by EDPM, and asserts that it is `percent` or more.
+    #[track_caller]
+    pub fn assert_edpm_share(&self, program: &str, least_sends: u64, percent: u64) {
+        let counts = self.ends().map(|end| end.stats.counters.clone());
+        assert_edpm_share(program, &counts, least_sends, percent);
+    }
+
     pub fn sent(&self) -> &Counters {
         &self.client.stats.counters
     }
+}
+
+/// As [`Pair::assert_edpm_share`], for any number of NICs.
+#[track_caller]
+pub fn assert_edpm_share(program: &str, nics: &[Counters], least_sends: u64, percent: u64) {
+    let edpm: u64 = nics.iter().map(|nic| nic.edpm).sum();
+    let sends: u64 = nics.iter().map(|nic| nic.send_wqes).sum();
+    println!("{program}: {edpm} of {sends} sends by EDPM");
+    assert!(sends >= least_sends && edpm * 100 >= sends * percent, "{nics:#?}");
 }
 
 /// Has commands looked for in `directory` first.
@@ -137,7 +153,7 @@ macro_rules! on_both_providers {
 
             #[test]
             fn stock() {
-                super::$test(&qedr_tests::Emulated::stock());
+                qedr_tests::unless_stock_crashes(|| super::$test(&qedr_tests::Emulated::stock()));
             }
         })*
     };

@@ -20,6 +20,13 @@ fn with_nothing_set(emulated: &Emulated) {
     }
 }
 
+/// UCX signals one send in many, so the provider must find out by itself that the queue is idle.
+#[test]
+fn active_messages_go_by_edpm() {
+    let line = "ucx_perftest -p PORT -d qedr0:1 -x rc_verbs -t am_lat -s 24 -w 10 -n 300";
+    Pair::run(&Emulated::ours(), line, "SERVER").assert_edpm_share("am_lat", 600, 90);
+}
+
 /// UCX's default, which is refused rather than cut down.
 fn with_five_sges(emulated: &Emulated) {
     let emulated = emulated.clone().env("UCX_RC_VERBS_TX_MIN_SGE", "5");
@@ -30,7 +37,7 @@ fn with_five_sges(emulated: &Emulated) {
 }
 
 #[test]
-fn ucp_runs_with_the_settings_of_the_emulator_and_of_a_card() {
+fn ucp_still_runs_by_shared_memory_or_tcp() {
     let emulated = Emulated::ours().env("UCX_NET_DEVICES", "qedr0:1,lo");
     for start in ["", "env UCX_TLS=^ud,ud_verbs:aux,rc_verbs:aux,posix,sysv,cma"] {
         let line = format!("{start} ucx_perftest -p PORT -t tag_lat -w 10 -n {ITERATIONS}");

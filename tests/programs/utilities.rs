@@ -1,6 +1,6 @@
 //! The programs of `ibverbs-utils`.
 
-use qedr_tests::{Emulated, Provider};
+use qedr_tests::{Emulated, Provider, unless_stock_crashes};
 
 use crate::pair::{Pair, Server, assert_says, on_both_providers};
 
@@ -47,9 +47,11 @@ fn events(emulated: &Emulated) {
 fn the_providers_talk_to_each_other() {
     for [server, client] in [Provider::BOTH, [Provider::Stock, Provider::Ours]] {
         let line = "ibv_rc_pingpong -g 0 -p PORT -c -s 200 -n 100";
-        let server = Server::start(&Emulated::new(server), line);
-        let pair = server.serve(&Emulated::new(client), &format!("{line} SERVER"));
-        assert_says(&pair.client, "100 iters in");
+        unless_stock_crashes(|| {
+            let server = Server::start(&Emulated::new(server), line);
+            let pair = server.serve(&Emulated::new(client), &format!("{line} SERVER"));
+            assert_says(&pair.client, "100 iters in");
+        });
     }
 }
 
@@ -58,8 +60,10 @@ fn only_ours_has_the_new_posting_interface() {
     rc_pingpong(&Emulated::ours(), 64, "-N");
     rc_pingpong(&Emulated::ours(), 4096, "-N -e");
 
-    let stock = Emulated::stock().run(["ibv_rc_pingpong", "-g", "0", "-N"]).ended_cleanly();
-    assert!(!stock.status.success(), "{stock}");
+    unless_stock_crashes(|| {
+        let stock = Emulated::stock().run(["ibv_rc_pingpong", "-g", "0", "-N"]).ended_cleanly();
+        assert!(!stock.status.success(), "{stock}");
+    });
 }
 
 fn devinfo(emulated: &Emulated) {

@@ -13,7 +13,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use crate::{Emulated, Outcome};
+use crate::emulated::Emulated;
+use crate::outcome::Outcome;
 
 /// Holds an [`Order`] as JSON, in the child.
 const ORDER_VARIABLE: &str = "QEDR_TESTS_BODY";

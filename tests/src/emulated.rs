@@ -7,24 +7,22 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::{Outcome, release_directory};
+use crate::artefacts::release_directory;
+use crate::outcome::Outcome;
+use crate::provider::Provider;
+use crate::stock;
 
 /// The provider's settings, which must not leak in from the developer's shell.
-const SETTINGS: [&str; 5] =
-    ["QEDR_RS_DOORBELLS", "QEDR_RS_DPM", "RDMAV_DRIVERS", "VERBS_LOG_FILE", "VERBS_LOG_LEVEL"];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Provider {
-    Ours,
-    Stock,
-}
-
-impl Provider {
-    pub const BOTH: [Self; 2] = [Self::Ours, Self::Stock];
-}
+const SETTINGS: [&str; 6] = [
+    "QEDR_RS_DOORBELLS",
+    "QEDR_RS_DPM",
+    "QEDR_RS_STATS",
+    "RDMAV_DRIVERS",
+    "VERBS_LOG_FILE",
+    "VERBS_LOG_LEVEL",
+];
 
 /// A random loopback address, so that tests can run side by side.
 pub fn unique_address() -> Ipv4Addr {
@@ -121,6 +119,9 @@ impl Emulated {
         for name in SETTINGS {
             run.env_remove(name);
         }
+        // libfabric loads PSM, which would turn a crash into an exit and a file of its own.
+        run.env("IPATH_NO_BACKTRACE", "1").env("HFI_NO_BACKTRACE", "1");
+        run.current_dir(&scratch);
         run.env("TMPDIR", scratch.path()).envs(self.environment.iter().cloned());
         run.stdin(Stdio::null()).stdout(output("stdout")).stderr(output("stderr"));
         let child = run.process_group(0).spawn().expect("timeout(1) starts");
@@ -148,6 +149,10 @@ impl Running {
 
     pub fn has_ended(&mut self) -> bool {
         self.child.try_wait().expect("the run is our child").is_some()
+    }
+
+    pub fn has_succeeded(&mut self) -> bool {
+        self.child.try_wait().expect("the run is our child").is_some_and(|status| status.success())
     }
 
     /// Sends a signal to every process of the run. After SIGKILL there are no stats.
@@ -189,6 +194,9 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         self.signal(libc::SIGKILL);
-        self.child.wait().expect("the run is our child");
+        let status = self.child.wait().expect("the run is our child");
+        if self.provider == Provider::Stock {
+            stock::note_ending(&self.description, status, &self.stderr());
+        }
     }
 }

@@ -7,7 +7,7 @@ use std::process::ExitStatus;
 
 use qedr_emu_api::{Record, Stats};
 
-use crate::Provider;
+use crate::provider::Provider;
 
 /// The exit code of timeout(1) when the limit is reached.
 const TIMED_OUT: i32 = 124;
