@@ -1,0 +1,37 @@
+/* What control.c and control_qp.c share. */
+#pragma once
+
+#include <infiniband/verbs.h>
+#include <string.h>
+
+#include "check.h"
+
+#define COUNT(array) (sizeof(array) / sizeof(*(array)))
+#define EACH(type, name, ...) \
+	for (type all[] = { __VA_ARGS__ }, *name = all; name < all + COUNT(all); name++)
+/* For a verb that returns its error, and for one that returns an object. */
+#define SHOW(call) printf("%s: %d\n", #call, (int)(call))
+#define MADE(call) (errno = 0, made(#call, call))
+#define FIELD(value) printf(" %s=%lld", strrchr(#value, '.') + 1, (long long)(value))
+
+enum {
+	LINK_LOCAL = 1,
+	IPV4 = 3,
+	REMOTE = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC,
+};
+
+/* Each group of trials gets its own. */
+extern struct ibv_context *context, *peer;
+extern struct ibv_pd *pd;
+extern struct ibv_cq *cq;
+
+void *made(const char *call, void *object);
+struct ibv_srq *new_srq(uint32_t depth, uint32_t sges, uint32_t limit);
+
+struct ibv_qp_init_attr small_qp(void);
+struct ibv_qp *new_qp(void);
+struct ibv_qp_attr attributes(enum ibv_qp_state state, int gid);
+int move(struct ibv_qp *qp, enum ibv_qp_state from, enum ibv_qp_state to, int gid);
+void show_qp(struct ibv_qp *qp, int gid);
+
+void qps(void), transitions(void), masks(void), values(void), queries(void), numbers(void);
