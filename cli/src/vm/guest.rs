@@ -18,6 +18,7 @@ use nix::unistd::Pid;
 use super::channel::{self, CHUNK_BYTES, Sender, Stream, ToGuest, ToHost};
 use super::job::Job;
 use super::{boot, network};
+use crate::middleware::{self, Host};
 use crate::process::{Ending, StartError, Supervisor};
 use crate::session::Session;
 use crate::stats::ProviderLog;
@@ -103,6 +104,7 @@ fn run(
     let (output, output_relay) = relay(Stream::Output, job, sender)?;
     let (error, error_relay) = relay(Stream::Error, job, sender)?;
     command.args(&job.command[1..]).env(settings::IN_GUEST, "1");
+    middleware::apply(&mut command, &Host::cards(&nics));
     command.stdin(feed(input, sender.clone())?).stdout(output).stderr(error);
     let log = ProviderLog::attach(&mut command, session.directory());
     let ending = supervisor.run(&mut command);
