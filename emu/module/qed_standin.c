@@ -96,7 +96,7 @@ static irqreturn_t deliver_events(int irq, void *context)
 	for (;;) {
 		u64 event[WORDS] = { NEXT_EVENT };
 		s64 kind = exchange(dev, event);
-		struct regpair handle = { .lo = event[2], .hi = event[2] >> 32 };
+		struct regpair handle = { cpu_to_le32(event[2]), cpu_to_le32(event[2] >> 32) };
 		struct qed_ll2_comp_rx_data mad = {
 			.length.data_length = event[1],
 			.opaque_data_0 = event[2] >> 16, /* The sender's MAC. */
@@ -149,7 +149,7 @@ static int chain_alloc(struct qed_dev *dev, struct qed_chain *chain,
 	for (i = 0; i < count; i++) {
 		pages[i].virt_addr = block + i * SZ_4K;
 		pages[i].dma_map = dma + i * SZ_4K;
-		chain->pbl_sp.table_virt[i] = pages[i].dma_map;
+		chain->pbl_sp.table_virt[i] = cpu_to_le64(pages[i].dma_map);
 	}
 	qed_chain_reset(chain);
 	return 0;

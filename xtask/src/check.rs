@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::{Cmd, Shell, cmd};
 
-use crate::packages;
+use crate::{kernel, packages};
 
 /// The programs that the tests run, besides [`packages::VERBS`].
 const TEST_PACKAGES: &[&str] = &[
@@ -41,11 +41,18 @@ pub struct TestOptions {
     /// Also run MPI and a current UCX, from Debian and conda-forge (needs micromamba)
     #[arg(long)]
     mpi: bool,
+
+    /// Also run on the real qedr.ko and against Soft-RoCE, in a QEMU guest
+    #[arg(long)]
+    vm: bool,
 }
 
 pub fn lint(sh: &Shell) -> Result<()> {
     packages::install(sh, &["shellcheck"])?;
     cmd!(sh, "shellcheck {SHELL_SCRIPTS...}").run()?;
+    if cfg!(target_arch = "x86_64") {
+        kernel::lint_module(sh)?;
+    }
     let target = crate::target_directory(sh)?;
     for manifest in ["Cargo.toml", "fuzz/Cargo.toml"] {
         cmd!(sh, "cargo fmt --manifest-path {manifest} --all --check").run()?;
@@ -82,6 +89,11 @@ pub fn test(sh: &Shell, options: &TestOptions) -> Result<()> {
         packages::install_conda(sh, "mpi/openmpi", &["openmpi=5", "ucx>=1.22"])?;
         cmd!(sh, "cargo test --workspace --test programs -- --ignored --show-output mpi::")
             .run()?;
+    }
+    if options.vm {
+        kernel::provide(sh)?;
+        let skipped = if options.packages { &[][..] } else { &["--skip", "packages::"] };
+        cmd!(sh, "cargo test --workspace --test vm -- --ignored {skipped...}").run()?;
     }
     if options.packages {
         packages::install(sh, &["binutils", "patchelf"])?;

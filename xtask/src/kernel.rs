@@ -33,6 +33,20 @@ pub fn provide(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
+/// Compiles the guest's module with the kernel's extra warnings and sparse, any of which fails it.
+pub fn lint_module(sh: &Shell) -> Result<()> {
+    provide(sh)?;
+    packages::install(sh, &["sparse"])?;
+    // Kbuild writes beside the source, and cannot take every name that a checkout may have.
+    let scratch = tempfile::tempdir_in("/tmp")?;
+    let (headers, place) = (Kernel::find()?.headers(), scratch.path());
+    for file in ["Kbuild", "qed_standin.c"] {
+        sh.copy_file(Path::new("emu/module").join(file), place)?;
+    }
+    let make = cmd!(sh, "make --silent --directory {headers} M={place} qed_standin.o");
+    Ok(make.args(["W=1", "C=2", "CF=-Wsparse-error"]).run()?)
+}
+
 fn unpack(sh: &Shell) -> Result<()> {
     let parent = sh.create_dir(qedr_module::unpacked_kernels()?)?;
     // Beside the kernels, so that it is not taken for one until it is whole.
@@ -51,8 +65,8 @@ fn unpack(sh: &Shell) -> Result<()> {
     let release = modules.file_name().unwrap_or_default().display().to_string();
     let depmod = qedr_module::program("depmod", "kmod")?;
     cmd!(sh, "{depmod} --basedir root {release}").run()?;
+    relocate_headers(sh, &root, &modules, &release)?;
     let destination = parent.join(&release);
-    relocate_headers(sh, &modules, &release, &destination)?;
     sh.remove_path(&destination)?;
     Ok(std::fs::rename(root, destination)?)
 }
@@ -80,12 +94,12 @@ fn kernel_packages(sh: &Shell) -> Result<Vec<String>> {
 }
 
 /// The packages name the headers by the paths that they would have if installed.
-fn relocate_headers(sh: &Shell, modules: &Path, release: &str, destination: &Path) -> Result<()> {
+fn relocate_headers(sh: &Shell, root: &Path, modules: &Path, release: &str) -> Result<()> {
     let headers = format!("usr/src/linux-headers-{release}");
+    let depth = modules.canonicalize()?.strip_prefix(root.canonicalize()?)?.iter().count();
     let link = modules.join("build");
     std::fs::remove_file(&link)?;
-    symlink(destination.join(&headers), link)?;
-    let makefile = Path::new("root").join(headers).join("Makefile");
-    let moved = format!("include {}/usr/src/", destination.display());
-    Ok(sh.write_file(&makefile, sh.read_file(&makefile)?.replace("include /usr/src/", &moved))?)
+    symlink("../".repeat(depth) + &headers, link)?;
+    let makefile = root.join(headers).join("Makefile");
+    Ok(sh.write_file(&makefile, sh.read_file(&makefile)?.replace("/usr/src/", "$(CURDIR)/../"))?)
 }

@@ -25,7 +25,7 @@ enum Chore {
     Test(check::TestOptions),
     /// Get what `qedr-rs run --vm` needs. A kernel is unpacked into a cache, never installed
     Kernel,
-    /// Run rustfmt, clippy and shellcheck on all the code
+    /// Run rustfmt, clippy, shellcheck and sparse on all the code
     Lint,
     /// Measure both providers' CPU time, doorbell stores and memory
     #[command(disable_help_flag = true)]

@@ -1,0 +1,20 @@
+//! The real kernel driver and Soft-RoCE, in the guest of `qedr-rs run --vm`.
+//!
+//! A boot is slow, so each test does much in one. `cargo xtask test --vm` gets what they need, and
+//! runs them.
+
+#[allow(dead_code)]
+#[path = "../programs/compile.rs"]
+mod compile;
+mod control;
+mod guest;
+mod options;
+mod packages;
+mod pyverbs;
+mod reset;
+mod run;
+mod selftest;
+mod soft_roce;
+#[allow(dead_code)]
+#[path = "../install/user.rs"]
+mod user;
