@@ -101,6 +101,13 @@ fn valgrind() {
 }
 
 #[test]
+fn valgrinds_profilers() {
+    for tool in ["--tool=callgrind", "--tool=massif"] {
+        assert_clean(&["valgrind", "-q", tool, &PLAIN, "plain"]);
+    }
+}
+
+#[test]
 fn gdb_passes_over_doorbells_and_stops_at_a_bad_pointer() {
     let gdb = |commands: &str, habit: &str| {
         let script = format!("gdb -nx -batch {commands} --args \"$0\" {habit}");

@@ -13,6 +13,8 @@ const GDB: &[&str] = &["-iex", "handle SIGBUS nostop noprint pass"];
 const VALGRIND: &[&str] = &[
     // A doorbell store is decoded from the registers at its fault.
     "--px-default=allregs-at-mem-access",
+    // Callgrind, Massif and others have a lower default for code in libraries.
+    "--px-file-backed=allregs-at-mem-access",
     // Otherwise a store at the target of a jump faults with the jump's address.
     "--vex-guest-chase=no",
     // A thread that polls a CQ must let the NIC's thread run.
