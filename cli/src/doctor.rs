@@ -128,6 +128,9 @@ impl Findings {
         }
         for nic in self.devices.clone() {
             let name = &nic.name;
+            if nic.error.is_some() && !settings::invalid().is_empty() {
+                continue;
+            }
             if let Some(error) = &nic.error {
                 self.note(
                     "unusable_device",
@@ -172,6 +175,11 @@ impl Findings {
         for mistyped in settings::mistyped() {
             self.note("unknown_setting", mistyped, "Correct the variable's name, or unset it.");
         }
+        for invalid in settings::invalid() {
+            let remedy =
+                "Correct the value, or unset it. Until then this provider opens no device.";
+            self.note("invalid_setting", invalid, remedy);
+        }
     }
 
     /// Whether `qedr-rs run` would work.
@@ -182,6 +190,9 @@ impl Findings {
                 error,
                 "Upgrade qedr-rs, or use the stock provider.",
             );
+            return Ok(());
+        }
+        if !settings::invalid().is_empty() {
             return Ok(());
         }
         let is_usable =

@@ -34,10 +34,27 @@ impl fmt::Display for Setting {
     }
 }
 
+const OFF: [&str; 4] = ["off", "0", "no", "false"];
+const ON: [&str; 4] = ["on", "1", "yes", "true"];
+
 /// As the provider reads it.
+fn value_of(name: &str) -> String {
+    env::var_os(name).unwrap_or_default().to_string_lossy().trim().to_lowercase()
+}
+
 pub fn is_dpm_off() -> bool {
-    let value = env::var(DPM).unwrap_or_default().trim().to_lowercase();
-    ["off", "0", "no", "false"].contains(&value.as_str())
+    OFF.contains(&value_of(DPM).as_str())
+}
+
+/// Describes each switch whose value would make the provider refuse to open a device.
+pub fn invalid() -> Vec<String> {
+    let switches = [(DOORBELLS, vec!["stock", "default"]), (DPM, [OFF, ON].concat())];
+    let describe = |(name, known): (_, Vec<_>)| {
+        let value = value_of(name);
+        (!value.is_empty() && !known.contains(&value.as_str()))
+            .then(|| format!("{name} is {value:?}, which is not one of: {}", known.join(", ")))
+    };
+    switches.into_iter().filter_map(describe).collect()
 }
 
 /// A variable that nothing reads.

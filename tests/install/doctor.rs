@@ -172,6 +172,25 @@ fn unknown_setting() {
     assert_eq!(problems(ran.printed("the nearest is QEDR_RS_DOORBELLS")), ["unknown_setting"]);
 }
 
+/// Doctor and the provider must agree on the values.
+#[test]
+fn invalid_setting() {
+    let user = User::new();
+    let with = |settings, command| {
+        problems(user.shell(&format!("{settings} \"$QEDR_RS\" {command} --json")))
+    };
+    for wrong in ["QEDR_RS_DOORBELLS=stok", "QEDR_RS_DPM=of"] {
+        for command in ["doctor --emulate", "run --emulate --stock \"$QEDR_RS\" doctor"] {
+            assert_eq!(with(wrong, command), ["invalid_setting"], "{wrong} {command}");
+        }
+    }
+    for right in
+        ["QEDR_RS_DOORBELLS=Default QEDR_RS_DPM=' 0'", "QEDR_RS_DOORBELLS= QEDR_RS_DPM=yes"]
+    {
+        assert_eq!(with(right, "doctor --emulate"), [""; 0], "{right}");
+    }
+}
+
 #[test]
 fn provider_fails() {
     let user = User::new();
