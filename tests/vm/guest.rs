@@ -13,6 +13,8 @@ use crate::user::User;
 
 /// Generous, as the guest is slow and the machine may be busy.
 pub const LIMIT_SECONDS: &str = "900";
+/// A name that Kbuild cannot take.
+pub const CACHE: &str = "it's my cache";
 /// The exit code of timeout(1) when the limit is reached.
 const TIMED_OUT: i32 = 124;
 
@@ -59,11 +61,12 @@ pub fn is_inside() -> bool {
 }
 
 /// Gives a user what `cargo xtask kernel` unpacked, which they may be unable to read where it is.
-pub fn with_kernel(user: User) -> User {
+pub fn with_kernel(mut user: User) -> User {
+    user.environment.push(("XDG_CACHE_HOME", user.path(CACHE)));
     let kernel = qedr_module::Kernel::find().unwrap().root;
     if kernel != Path::new("/") {
-        user.shell("mkdir -p .cache/qedr-rs/kernels").succeeded();
-        let kernels = user.path(".cache/qedr-rs/kernels");
+        user.shell(r#"mkdir -p "$XDG_CACHE_HOME/qedr-rs/kernels""#).succeeded();
+        let kernels = user.path(CACHE).join("qedr-rs/kernels");
         let copy = |how| Command::new("cp").arg(how).arg(&kernel).arg(&kernels).output().unwrap();
         assert!(["-al", "-a"].into_iter().any(|how| copy(how).status.success()));
     }

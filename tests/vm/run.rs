@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use qedr_tests::{Provider, release_directory};
 
-use crate::guest::{Guest, with_kernel};
+use crate::guest::{CACHE, Guest, with_kernel};
 use crate::user::User;
 
 const CANNOT_RUN: i32 = 125;
@@ -68,7 +68,7 @@ fn an_ordinary_user_can_run_it_and_ctrl_c_leaves_nothing() {
     assert!(!children.is_empty());
     assert!(children.split_whitespace().all(|pid| !Path::new("/proc").join(pid).exists()));
     user.assert_no_temporary_file();
-    assert_eq!(fs::read_dir(user.path(".cache/qedr-rs/modules")).unwrap().count(), 1);
+    assert_eq!(fs::read_dir(user.path(CACHE).join("qedr-rs/modules")).unwrap().count(), 1);
 }
 
 #[test]

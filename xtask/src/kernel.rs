@@ -39,7 +39,8 @@ pub fn lint_module(sh: &Shell) -> Result<()> {
     packages::install(sh, &["sparse"])?;
     // Kbuild writes beside the source, and cannot take every name that a checkout may have.
     let scratch = tempfile::tempdir_in("/tmp")?;
-    let (headers, place) = (Kernel::find()?.headers(), scratch.path());
+    let place = scratch.path();
+    let headers = Kernel::find()?.headers_for_make(place)?;
     for file in ["Kbuild", "qed_standin.c"] {
         sh.copy_file(Path::new("emu/module").join(file), place)?;
     }

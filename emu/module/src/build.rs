@@ -113,7 +113,7 @@ fn compile(
     fs::write(directory.join("versions"), symbol_versions(kernel, qedr)?)?;
     let log = File::create(directory.join("log"))?;
     let place = directory.display();
-    make.arg("--directory").arg(kernel.headers()).arg(format!("M={place}"));
+    make.arg("--directory").arg(kernel.headers_for_make(directory)?).arg(format!("M={place}"));
     make.arg(format!("genksyms=sh -c 'cat > /dev/null; cat {place}/versions'"));
     // BTF would need pahole and the kernel's debugging information.
     make.args(["CONFIG_DEBUG_INFO_BTF_MODULES=", "modules"]);

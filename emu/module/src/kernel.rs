@@ -2,8 +2,9 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 const QEDR_DIRECTORY: &str = "kernel/drivers/infiniband/hw/qedr";
 
@@ -57,8 +58,28 @@ impl Kernel {
         self.root.join("lib/modules").join(&self.release)
     }
 
-    pub fn headers(&self) -> PathBuf {
+    fn headers(&self) -> PathBuf {
         self.modules().join("build")
+    }
+
+    /// The headers, by a path that make can take. Kbuild follows links, so where the cache's name
+    /// has a space or the like, that is a copy in `scratch`.
+    pub fn headers_for_make(&self, scratch: &Path) -> Result<PathBuf> {
+        let headers = self.headers().canonicalize()?;
+        let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._+-".contains(byte);
+        if self.root == Path::new("/")
+            || headers.as_os_str().as_encoded_bytes().iter().all(is_plain)
+        {
+            return Ok(headers);
+        }
+        let tools = entries(&self.root.join("usr/lib"))
+            .filter_map(|path| Some(Path::new("usr/lib").join(path.file_name()?)))
+            .filter(|path| path.to_string_lossy().contains("linux-"));
+        let mut copy = Command::new("cp");
+        copy.args(["--recursive", "--parents", "usr/src"]).args(tools).arg(scratch);
+        let status = copy.current_dir(&self.root).status()?;
+        ensure!(status.success(), "cannot copy the kernel's headers to {}", scratch.display());
+        Ok(scratch.join(headers.strip_prefix(self.root.canonicalize()?)?))
     }
 
     /// It may be compressed.
