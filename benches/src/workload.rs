@@ -67,9 +67,12 @@ impl Workload {
                 self.poll(unmeasured, IDLE_QPS, 16, IDLE_QPS);
             }
             Work::PostBusy(message, list) => {
-                // Until it is polled, this request keeps the queue busy.
-                self.send(unmeasured, message, 1, &[0])?;
-                self.send(meter, message, list, &vec![0; ROUND / list])?;
+                // Until the peer has a receive for it, this request keeps the queue busy.
+                self.qps[0].post_send(&[SendWr::new(1, Op::Send, [self.memory.sge(0, 8)])])?;
+                let qps = vec![0; ROUND / list];
+                self.post(meter, message, list, &qps);
+                self.finish(Message::InlineSend(8), 1, &[0])?;
+                self.finish(message, list, &qps)?;
                 self.poll(unmeasured, 1 + ROUND / list, 16, ROUND);
             }
             Work::PostReceives { list } => {
@@ -113,6 +116,16 @@ impl Workload {
         length: usize,
         qps: &[usize],
     ) -> Result<()> {
+        self.post(meter, message, length, qps);
+        self.finish(message, length, qps)
+    }
+
+    fn finish(&mut self, message: Message, length: usize, qps: &[usize]) -> Result<()> {
+        let need_receives = matches!(message, Message::InlineSend(_));
+        qps.iter().try_for_each(|&qp| self.nic.finish_sends(qp, length, need_receives))
+    }
+
+    fn post(&mut self, meter: &mut Meter, message: Message, length: usize, qps: &[usize]) {
         let write = Op::Write(self.nic.write_target());
         let (op, bytes, flags) = match message {
             Message::InlineSend(bytes) => (Op::Send, bytes, IBV_SEND_INLINE),
@@ -136,7 +149,6 @@ impl Workload {
                 meter.measure(count, || targets.iter().for_each(|&qp| calls::post_send(qp, list)));
             }
         }
-        qps.iter().try_for_each(|&qp| self.nic.finish_sends(qp, length, op == Op::Send))
     }
 
     /// Posts a round of receives in lists, and has the NIC fill them.

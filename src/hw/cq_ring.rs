@@ -1,6 +1,7 @@
 //! The ring that the NIC writes CQEs into. It is the NIC's: two CQEs share a cache line, and a NIC
 //! that writes whole lines would undo a store of ours. So nothing here can write to it.
 
+use std::marker::PhantomData;
 use std::mem::offset_of;
 
 use qedr_hsi::{CQE_BYTES, RdmaCqeCommon, RdmaCqeFlags};
@@ -51,16 +52,14 @@ impl CqRing {
 
     /// The slot at `position`, if the NIC has written it on that lap.
     #[inline(always)]
-    fn written(&self, position: Position) -> Option<*const u64> {
+    fn written(&self, position: Position) -> Option<Written<'_>> {
         if position.offset() >= self.0.bytes() {
             unlikely();
             return None;
         }
         let slot = self.0.start().as_ptr().wrapping_add(position.offset());
         // SAFETY: the offset is a multiple of a CQE's size and inside the pages, so the slot is.
-        let flags = unsafe { slot.add(offset_of!(RdmaCqeCommon, flags)).read_volatile() };
-        let toggle = u8::from(RdmaCqeFlags::from_bits(flags).toggle_bit());
-        ((toggle ^ position.0 as u8) & 1 == 0).then_some(slot.cast())
+        unsafe { Written::new(slot.cast(), position.0 as u8) }
     }
 
     #[inline(always)]
@@ -70,11 +69,15 @@ impl CqRing {
 
     #[inline(always)]
     pub fn read(&self, position: Position) -> Option<Cqe> {
-        let words = self.written(position)?;
-        barrier::after_ownership();
-        // SAFETY: a slot is four aligned words of the ring, and any bits are a valid `Cqe`.
-        let word = |index| unsafe { words.add(index).read_volatile() };
-        Some([word(0), word(1), word(2), word(3)])
+        Some(self.written(position)?.read())
+    }
+
+    /// Up to `most` of the CQEs from `position` to the end of the ring.
+    #[inline(always)]
+    pub fn run(&self, position: Position, most: usize) -> Run<'_> {
+        let to_end = self.0.bytes().saturating_sub(position.offset()) / CQE_BYTES;
+        let next = self.0.start().as_ptr().wrapping_add(position.offset()).cast();
+        Run { next, left: to_end.min(most), toggle: position.0 as u8 & 1, ring: PhantomData }
     }
 
     /// The position `cqes` later, which is at most a lap.
@@ -100,5 +103,52 @@ impl CqRing {
             }
         }
         written
+    }
+}
+
+/// A slot whose toggle bit has shown that the NIC is done with it.
+struct Written<'a>(*const Cqe, PhantomData<&'a CqRing>);
+
+impl Written<'_> {
+    /// The low bit of `toggle` is the lap's.
+    ///
+    /// # Safety
+    /// `slot` is one of a ring that is borrowed for as long as the result lives.
+    #[inline(always)]
+    unsafe fn new(slot: *const Cqe, toggle: u8) -> Option<Self> {
+        let flags = slot.cast::<u8>().wrapping_add(offset_of!(RdmaCqeCommon, flags));
+        // SAFETY: the flags are inside the slot.
+        let flags = RdmaCqeFlags::from_bits(unsafe { flags.read_volatile() });
+        ((u8::from(flags.toggle_bit()) ^ toggle) & 1 == 0).then_some(Self(slot, PhantomData))
+    }
+
+    #[inline(always)]
+    fn read(self) -> Cqe {
+        barrier::after_ownership();
+        // SAFETY: a slot is four aligned words of the ring, and any bits are a valid `Cqe`.
+        let word = |index| unsafe { self.0.cast::<u64>().add(index).read_volatile() };
+        [word(0), word(1), word(2), word(3)]
+    }
+}
+
+/// CQEs that follow each other on one lap, so that reading them needs no test for the ring's end.
+pub struct Run<'a> {
+    next: *const Cqe,
+    /// Slots of the ring from `next` on.
+    left: usize,
+    toggle: u8,
+    ring: PhantomData<&'a CqRing>,
+}
+
+impl Iterator for Run<'_> {
+    type Item = Cqe;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Cqe> {
+        self.left = self.left.checked_sub(1)?;
+        // SAFETY: a slot was left, so `next` is one, and the ring is borrowed.
+        let slot = unsafe { Written::new(self.next, self.toggle) }?;
+        self.next = self.next.wrapping_add(1);
+        Some(slot.read())
     }
 }

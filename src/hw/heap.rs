@@ -64,10 +64,11 @@ impl<T, Item: Default> Shared<T, Item> {
 }
 
 impl<T, Item> Shared<T, Item> {
-    /// It starts a cache line, so that the value and a few items take only one.
+    /// With items it starts a cache line, so that the value and a few of them take only one.
     fn layout(length: u32) -> Option<Layout> {
         let items = Layout::array::<Item>(length as usize).ok()?;
-        Layout::new::<Counted<T, Item>>().extend(items).ok()?.0.align_to(64).ok()
+        let line = if size_of::<Item>() > 0 { 64 } else { 1 };
+        Layout::new::<Counted<T, Item>>().extend(items).ok()?.0.align_to(line).ok()
     }
 
     #[inline(always)]

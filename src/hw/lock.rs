@@ -77,17 +77,19 @@ impl LockWord {
     /// Waits for the lock, but gives up on meeting a holder that is `hopeless`.
     #[inline(always)]
     fn take_unless(&self, hopeless: impl Fn(usize) -> bool) -> Option<Held<'_>> {
+        if let Some(held) = self.try_take() {
+            return Some(held);
+        }
+        unlikely();
         loop {
-            if let Some(held) = self.try_take() {
-                return Some(held);
-            }
-            unlikely();
-            loop {
-                match self.holder.load(Relaxed) {
-                    FREE => break,
-                    holder if hopeless(holder) => return None,
-                    _ => spin_loop(),
+            match self.holder.load(Relaxed) {
+                FREE => {
+                    if let Some(held) = self.try_take() {
+                        return Some(held);
+                    }
                 }
+                holder if hopeless(holder) => return None,
+                _ => spin_loop(),
             }
         }
     }

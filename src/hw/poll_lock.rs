@@ -41,6 +41,16 @@ impl<T> PollLock<T> {
         self.polls.lock_unless_mine()
     }
 
+    /// The same, if it needs no wait and no change of poller.
+    #[inline(always)]
+    pub fn try_lock_to_poll(&self) -> Option<Guard<'_, T>> {
+        if self.is_single_threaded && self.last_poller.load(Relaxed) != this_thread() {
+            unlikely();
+            return None;
+        }
+        self.polls.try_lock()
+    }
+
     /// Never waits.
     #[inline(always)]
     pub fn try_visit(&self) -> Option<Guard<'_, T>> {

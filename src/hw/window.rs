@@ -121,11 +121,22 @@ impl Windows {
         Self { known: known.unwrap_or(page.address(0)), keeper: 0, reserved, page: page.clone() }
     }
 
+    #[inline(always)]
+    fn is_known(&self) -> bool {
+        self.keeper == this_thread() || self.reserved.is_some()
+    }
+
+    /// The window, if it needs no claim.
+    #[inline(always)]
+    pub fn open_known(&mut self) -> Option<Window<'_>> {
+        self.is_known().then_some(Window { start: self.known, _held: None })
+    }
+
     /// Never waits: without a window the caller rings the plain doorbell.
     #[inline(always)]
     pub fn open(&mut self) -> Option<Window<'_>> {
-        if self.keeper == this_thread() || self.reserved.is_some() {
-            return Some(Window { start: self.known, _held: None });
+        if self.is_known() {
+            return self.open_known();
         }
         let (start, held) = self.find();
         Some(Window { start: start?, _held: held })

@@ -3,57 +3,81 @@
 //! A request arrives in pieces, in any order, so it is drafted here and staged when the next one
 //! starts. The first error sticks, and then nothing is posted.
 
+use std::mem;
+
 use qedr_hsi::{MAX_INLINE_ROCE, MAX_SGES};
 use rdma_core_sys::verbs::ibv_sge;
 
-use super::request::{Opcode, Operation, Payload, Request, refuse};
+use super::request::{Opcode, Payload, Request, refuse};
 use super::send::{Mark, Sender};
 use crate::error::Refusal;
-use crate::hw::shuffle::Shuffle;
+use crate::hw::shuffle::{Portable, Shuffle};
 
 /// A request with its own copy of the payload, which the caller may reuse at once.
+#[derive(Clone, Copy)]
+#[repr(C)]
 pub struct Draft {
     request: Request,
-    is_inline: bool,
-    /// SGEs, or bytes.
-    length: usize,
+    length: Length,
     sges: [ibv_sge; MAX_SGES],
     bytes: [u8; MAX_INLINE_ROCE],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Length {
+    OneSge,
+    Sges(u16),
+    Inline(u16),
 }
 
 impl Default for Draft {
     fn default() -> Self {
         let (request, sges) = Default::default();
-        Self { request, is_inline: false, length: 0, sges, bytes: [0; MAX_INLINE_ROCE] }
+        Self { request, length: Length::Sges(0), sges, bytes: [0; MAX_INLINE_ROCE] }
     }
 }
 
 impl Draft {
     #[inline(always)]
-    fn data(&self) -> &[u8] {
-        self.bytes.get(..self.length).unwrap_or(&self.bytes)
-    }
-
-    #[inline(always)]
     fn payload(&self) -> Payload<'_> {
-        match self.is_inline {
-            true => Payload::Inline(self.data()),
-            false => Payload::Sges(self.sges.get(..self.length).unwrap_or_default()),
+        match self.length {
+            Length::OneSge => self.one_sge(),
+            Length::Sges(count) => Payload::Sges(self.sges.get(..count.into()).unwrap_or_default()),
+            Length::Inline(bytes) => Payload::Inline(self.data(bytes)),
         }
     }
 
-    /// Gives `work` the request. The commonest shapes are constants, which fold the encoder down.
+    #[inline(always)]
+    fn one_sge(&self) -> Payload<'_> {
+        Payload::Sges(&self.sges[..1])
+    }
+
+    #[inline(always)]
+    fn data(&self, bytes: u16) -> &[u8] {
+        self.bytes.get(..bytes.into()).unwrap_or(&self.bytes)
+    }
+
+    /// The request, if it has this opcode. As a constant, that folds the encoder down.
+    #[inline(always)]
+    fn request_if(&self, opcode: Opcode) -> Option<Request> {
+        let operation = self.request.operation;
+        (operation.opcode == opcode)
+            .then(|| Request { operation: operation.known_to_be(opcode), ..self.request })
+    }
+
+    /// Gives `work` the request, with the commonest shapes as constants.
     #[inline(always)]
     fn encode<R>(&self, mut work: impl FnMut(&Request, Payload) -> R) -> R {
-        let Request { wr_id, flags, remote_srq, .. } = self.request;
-        let request = |operation| Request { wr_id, operation, flags, remote_srq };
-        let (opcode, remote) = (self.request.operation.opcode, self.request.operation.remote);
-        let (sge, data) = (Payload::Sges(&self.sges[..1]), Payload::Inline(self.data()));
-        match (opcode, self.is_inline, self.length) {
-            (Opcode::Write, false, 1) => work(&request(Operation::write(remote)), sge),
-            (Opcode::Write, true, _) => work(&request(Operation::write(remote)), data),
-            (Opcode::Send, false, 1) => work(&request(Operation::send()), sge),
-            (Opcode::Send, true, _) => work(&request(Operation::send()), data),
+        let (write, send) = (self.request_if(Opcode::Write), self.request_if(Opcode::Send));
+        match (write, send, self.length) {
+            (Some(write), _, Length::OneSge) => work(&write, self.one_sge()),
+            (Some(write), _, Length::Inline(bytes)) => {
+                work(&write, Payload::Inline(self.data(bytes)))
+            }
+            (_, Some(send), Length::OneSge) => work(&send, self.one_sge()),
+            (_, Some(send), Length::Inline(bytes)) => {
+                work(&send, Payload::Inline(self.data(bytes)))
+            }
             _ => work(&self.request, self.payload()),
         }
     }
@@ -71,7 +95,8 @@ impl Draft {
         for (ours, theirs) in self.sges.iter_mut().zip(sges) {
             *ours = *theirs;
         }
-        (self.is_inline, self.length) = (false, sges.len());
+        self.length =
+            if sges.len() == 1 { Length::OneSge } else { Length::Sges(sges.len() as u16) };
         Ok(())
     }
 
@@ -80,7 +105,7 @@ impl Draft {
         &mut self,
         pieces: impl Iterator<Item = Result<&'a [u8], Refusal>>,
     ) -> Result<(), Refusal> {
-        (self.is_inline, self.length) = (true, gather(&mut self.bytes, pieces)?.len());
+        self.length = Length::Inline(gather(&mut self.bytes, pieces)?.len() as u16);
         Ok(())
     }
 }
@@ -101,104 +126,135 @@ pub fn gather<'a, 'b>(
     Ok(buffer.get(..length).unwrap_or_default())
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(u8)]
+enum Progress {
+    #[default]
+    Empty,
+    /// The one request is a draft.
+    Lone,
+    /// Requests are staged from `start` on, and the latest is a draft.
+    List,
+    Failed(Refusal),
+}
+
 #[derive(Default)]
+#[repr(C)]
 pub struct Batch {
-    requests: usize,
-    error: Option<Refusal>,
-    /// Where the queue ended, once a request has been staged.
-    start: Option<Mark>,
-    /// The first is kept to the end, when it may go by DPM.
+    progress: Progress,
+    latest: Draft,
+    /// Where the queue ended before the first request was staged.
+    start: Mark,
+    /// Kept only for a sender that wants a list's head.
     first: Draft,
-    later: Draft,
 }
 
 impl Batch {
-    #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.requests == 0
-    }
-
     /// Whether [`stage_latest`](Self::stage_latest) must come before [`complete`](Self::complete).
     #[inline(always)]
     pub fn is_list(&self) -> bool {
-        self.requests > 1
+        self.progress == Progress::List
     }
 
-    /// The request before this one, if any, must have been staged.
+    /// Makes way for a request with `opcode`, if that takes no call: there is none before it, or
+    /// one of a list that has the same opcode and one SGE. False if it did nothing.
+    #[inline(always)]
+    pub fn try_make_way(&mut self, sender: &mut Sender, opcode: Opcode) -> bool {
+        if self.progress == Progress::List
+            && self.latest.length == Length::OneSge
+            && let Some(request) = self.latest.request_if(opcode)
+        {
+            return sender.stage(&request, self.latest.one_sge(), Portable).is_ok();
+        }
+        let is_first = self.progress == Progress::Empty;
+        if is_first {
+            self.progress = Progress::Lone;
+        }
+        is_first
+    }
+
+    /// Makes way for another request, or for the end of a list. The queue's room is as it is now:
+    /// the program may have polled since the batch started.
+    #[inline(always)]
+    pub fn stage_latest(&mut self, sender: &mut Sender, shuffle: impl Shuffle) {
+        match self.progress {
+            Progress::Empty => return self.progress = Progress::Lone,
+            Progress::Failed(_) => return,
+            Progress::List => {}
+            Progress::Lone => {
+                (self.progress, self.start) = (Progress::List, sender.mark());
+                if sender.wants_head() {
+                    self.first = self.latest;
+                }
+            }
+        }
+        let outcome = self.latest.encode(
+            #[inline(always)]
+            |request, payload| sender.stage(request, payload, shuffle),
+        );
+        if let Err(refusal) = outcome {
+            self.fail(sender, refusal);
+        }
+    }
+
+    /// Way must have been made for it.
     #[inline(always)]
     pub fn add(&mut self, request: Request) {
-        self.requests += 1;
-        let draft = self.latest();
-        (draft.request, draft.is_inline, draft.length) = (request, false, 0);
+        (self.latest.request, self.latest.length) = (request, Length::Sges(0));
     }
 
     /// Changes the request that was added last.
     #[inline(always)]
-    pub fn edit(&mut self, change: impl FnOnce(&mut Draft) -> Result<(), Refusal>) {
-        let outcome =
-            if self.requests > 0 { change(self.latest()) } else { refuse(Refusal::OutOfOrder) };
+    pub fn edit(
+        &mut self,
+        sender: &mut Sender,
+        change: impl FnOnce(&mut Draft) -> Result<(), Refusal>,
+    ) {
+        let is_empty = self.progress == Progress::Empty;
+        let outcome = if is_empty { refuse(Refusal::OutOfOrder) } else { change(&mut self.latest) };
         if let Err(refusal) = outcome {
-            self.fail(refusal);
+            self.fail(sender, refusal);
         }
     }
 
-    #[inline(always)]
-    pub fn fail(&mut self, refusal: Refusal) {
-        self.error.get_or_insert(refusal);
-    }
-
-    #[inline(always)]
-    fn latest(&mut self) -> &mut Draft {
-        if self.requests > 1 { &mut self.later } else { &mut self.first }
-    }
-
-    /// The queue's room is as it is now: the program may have polled since the batch started.
-    #[inline(always)]
-    pub fn stage_latest(&mut self, sender: &mut Sender, shuffle: impl Shuffle) {
-        if self.error.is_none() {
-            self.start.get_or_insert_with(|| sender.mark());
-            let draft = if self.requests > 1 { &self.later } else { &self.first };
-            let outcome = draft.encode(
-                #[inline(always)]
-                |request, payload| sender.staging().stage(request, payload, shuffle),
-            );
-            self.error = outcome.err();
+    #[cold]
+    #[inline(never)]
+    fn fail(&mut self, sender: &mut Sender, refusal: Refusal) {
+        if !matches!(self.progress, Progress::Failed(_)) {
+            self.abort(sender);
+            self.progress = Progress::Failed(refusal);
         }
     }
 
     /// The QP was reset, and its ring with it.
     pub(super) fn lose_requests(&mut self) {
-        self.start = None;
-        if !self.is_empty() {
-            self.fail(Refusal::WrongState);
+        if matches!(self.progress, Progress::Lone | Progress::List) {
+            self.progress = Progress::Failed(Refusal::WrongState);
         }
     }
 
     pub fn abort(&mut self, sender: &mut Sender) {
-        if let Some(start) = self.start.take() {
-            sender.go_back_to(start);
+        if mem::take(&mut self.progress) == Progress::List {
+            sender.go_back_to(self.start);
         }
-        (self.requests, self.error) = (0, None);
     }
 
     /// Ends the batch, and posts all of it or nothing.
     #[inline(always)]
     pub fn complete(&mut self, sender: &mut Sender, shuffle: impl Shuffle) -> Result<(), Refusal> {
-        if let Some(refusal) = self.error {
-            self.abort(sender);
-            return refuse(refusal);
-        }
-        if std::mem::take(&mut self.requests) == 1 {
-            return self.first.encode(
-                #[inline(always)]
-                |request, payload| sender.post_alone(request, payload, shuffle),
-            );
-        }
-        match self.start.take() {
-            Some(start) if sender.wants_head() => {
-                sender.post_with_head(start, &self.first.request, self.first.payload());
+        match mem::take(&mut self.progress) {
+            Progress::Lone => {
+                return self.latest.encode(
+                    #[inline(always)]
+                    |request, payload| sender.post_alone(request, payload, shuffle),
+                );
             }
-            _ => sender.post_staged(),
+            Progress::List if sender.wants_head() => {
+                sender.post_with_head(self.start, &self.first.request, self.first.payload());
+            }
+            Progress::List => sender.post_staged(),
+            Progress::Empty => {}
+            Progress::Failed(refusal) => return refuse(refusal),
         }
         Ok(())
     }

@@ -48,6 +48,12 @@ impl Counts {
         self.completed.load(Acquire)
     }
 
+    /// The count before the oldest outstanding request, if there is one.
+    #[inline(always)]
+    pub fn oldest(&self) -> Option<u16> {
+        Some(self.completed()).filter(|completed| *completed != self.posted() as u16)
+    }
+
     /// Hands entries back to the poster. The NIC must already know that the CQ has room for them.
     #[inline(always)]
     pub fn set_completed(&self, count: u16) {
@@ -93,9 +99,13 @@ impl Summary {
     const HOLDS_SLOT: u64 = 1 << 49;
 
     #[inline(always)]
-    pub fn new(length: u32, opcode: ibv_wc_opcode, flags: RdmaSqWqeFlags, added: bool) -> Self {
-        let added = if added { Self::ADDED_SIGNAL | Self::HOLDS_SLOT } else { 0 };
-        Self(u64::from(length) | u64::from(opcode | u32::from(flags.bits()) << 8) << 32 | added)
+    pub fn new(length: u32, opcode: ibv_wc_opcode, flags: RdmaSqWqeFlags) -> Self {
+        Self(u64::from(length) | u64::from(opcode | u32::from(flags.bits()) << 8) << 32)
+    }
+
+    #[inline(always)]
+    pub fn with_added_signal(self) -> Self {
+        Self(self.0 | Self::ADDED_SIGNAL | Self::HOLDS_SLOT)
     }
 
     #[inline(always)]

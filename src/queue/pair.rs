@@ -5,6 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use rdma_core_sys::verbs::*;
 
+use super::batch::Batch;
 use super::cq::{CompletionQueue, Handle, Membership, Queue};
 use super::ledger::{QueueState, SrqUser, new_ledger};
 use super::receive::{ReceiveSetup, Receiver};
@@ -12,7 +13,7 @@ use super::send::{SendSetup, Sender};
 use super::send_queue::SendQueue;
 use super::shared_receive::SharedReceiveQueue;
 use crate::error::Result;
-use crate::hw::heap::Shared;
+use crate::hw::heap::{Shared, try_box};
 use crate::hw::lock::{Lock, Users};
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
@@ -89,6 +90,7 @@ impl QueuePair {
         users: Users,
     ) -> Result<Self> {
         let (send_depth, send_ledger) = (send.depth, new_ledger(send.depth)?);
+        let batch = send.is_extended.then(|| try_box(Batch::default())).transpose()?;
         let (mut receive, mut receive_depth) = (None, None);
         if let Some(membership) = &mut places.receive {
             let queue = match source {
@@ -114,7 +116,11 @@ impl QueuePair {
             has_responder: false,
             has_requester: false,
         };
-        Ok(Self { send: SendQueue::new(sender, users), receive, control: Mutex::new(control) })
+        Ok(Self {
+            send: SendQueue::new(sender, batch, users),
+            receive,
+            control: Mutex::new(control),
+        })
     }
 
     /// Has `kernel` make a change, given the state before it, and follows. If anything fails,

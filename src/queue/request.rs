@@ -76,6 +76,20 @@ impl Operation {
         self.opcode
     }
 
+    /// Itself, with the operands that `opcode` does not use as constants too.
+    #[inline(always)]
+    pub(super) fn known_to_be(self, opcode: Opcode) -> Self {
+        match opcode {
+            Opcode::Send => Self::send(),
+            Opcode::Write | Opcode::Read => Self::new(opcode, self.remote, 0),
+            Opcode::SendWithImm
+            | Opcode::SendWithInv
+            | Opcode::WriteWithImm
+            | Opcode::CompareSwap
+            | Opcode::FetchAdd => Self { opcode, ..self },
+        }
+    }
+
     #[inline(always)]
     pub fn send() -> Self {
         Self::new(Opcode::Send, Remote::default(), 0)

@@ -37,6 +37,8 @@ pub struct SendSetup {
     pub caps: SendCaps,
     pub dpm: DpmLimits,
     pub stock_doorbells: bool,
+    /// Whether it takes the `ibv_wr_*` calls.
+    pub is_extended: bool,
     /// Whether to add to the process's [`Count`]s.
     pub is_counted: bool,
 }
@@ -50,14 +52,45 @@ pub(super) struct Tail {
     last_size: u8,
 }
 
+/// The two places that a request is written to.
+#[repr(C)]
+struct Requests {
+    ledger: Ledger<SendEntry>,
+    tail: Tail,
+    icid: Le16,
+    ring: Ring,
+}
+
+impl Requests {
+    #[inline(always)]
+    fn stage(&mut self, wqe: &Wqe, summary: Summary, shuffle: impl Shuffle) {
+        let Tail { count, last_size, .. } = self.tail;
+        self.tail.push(wqe);
+        self.ledger.items().at(count as u16).set(wqe.wr_id, summary);
+        wqe.write_to(&mut self.ring.writer(), last_size, shuffle);
+    }
+
+    /// Does all but tell the NIC. Even a burst needs the ring, which the NIC reads if it aborts one.
+    #[inline(always)]
+    fn push(&mut self, wqe: &Wqe, summary: Summary, shuffle: impl Shuffle) -> RdmaPwmVal16Data {
+        let count = self.tail.count + 1;
+        self.stage(wqe, summary, shuffle);
+        self.ledger.set_posted(count);
+        self.producer(count)
+    }
+
+    #[inline(always)]
+    fn producer(&self, count: u64) -> RdmaPwmVal16Data {
+        RdmaPwmVal16Data { icid: self.icid, value: (count as u16).into() }
+    }
+}
+
 /// In the order of use, so that a post touches few cache lines.
 #[repr(C)]
 pub struct Sender {
-    ledger: Ledger<SendEntry>,
-    tail: Tail,
+    requests: Requests,
     caps: SendCaps,
     admits: u16,
-    icid: Le16,
     /// Payloads shorter than these may go by DPM, so zero turns a kind off.
     edpm_below: u16,
     ldpm_below: u16,
@@ -65,7 +98,6 @@ pub struct Sender {
     /// It is counted or flushing, so a doorbell is not just rung.
     is_watched: bool,
     doorbell: Doorbell<RdmaPwmVal16Data>,
-    ring: Ring,
     cq: Shared<CompletionQueue>,
     windows: Windows,
     place: Place,
@@ -77,6 +109,35 @@ pub struct Sender {
 }
 
 impl Sender {
+    /// As [`post_alone`](Self::post_alone), if that needs no call. Then nothing has to be kept on
+    /// the stack, which is a third of the work. False if it did nothing.
+    #[inline(always)]
+    pub fn try_post_alone(
+        &mut self,
+        request: &Request,
+        payload: Payload,
+        shuffle: impl Shuffle,
+    ) -> bool {
+        let Ok(wqe) = Wqe::new(request, payload, &self.caps) else { return false };
+        let (outstanding, fits) = (self.outstanding(), self.fits_a_burst(&wqe));
+        if outstanding >= self.admits
+            || self.is_watched
+            || fits && self.should_consult(&wqe, outstanding)
+        {
+            return false;
+        }
+        if !fits || outstanding != 0 {
+            let producer = self.requests.push(&wqe, wqe.summary(), shuffle);
+            self.doorbell.ring(producer);
+            return true;
+        }
+        let Some(window) = self.windows.open_known() else { return false };
+        let previous_size = self.requests.tail.last_size;
+        let producer = self.requests.push(&wqe, wqe.summary(), shuffle);
+        wqe.burst(&mut self.doorbell, window, producer, previous_size, &self.caps);
+        true
+    }
+
     /// Posts one request, when none is staged, by the fastest doorbell that it can take.
     #[inline(always)]
     pub fn post_alone(
@@ -86,27 +147,28 @@ impl Sender {
         shuffle: impl Shuffle,
     ) -> Result<(), Refusal> {
         let mut wqe = Wqe::new(request, payload, &self.caps)?;
-        let (count, previous_size) = (self.tail.count, self.tail.last_size);
-        let outstanding = (count as u16).wrapping_sub(self.ledger.completed());
+        let (outstanding, fits) = (self.outstanding(), self.fits_a_burst(&wqe));
         admit(outstanding, self.admits)?;
 
-        let (fits, asked) = (self.fits_a_burst(&wqe), wqe.flags);
-        let (mut is_idle, mut adds_signal) = (outstanding == 0, false);
-        if fits && (!asked.comp_flg() || !is_idle && self.may_have_finished()) {
-            (is_idle, adds_signal) = self.consult_cq(outstanding, asked.comp_flg());
+        let (mut is_idle, mut summary) = (outstanding == 0, wqe.summary());
+        if fits && self.should_consult(&wqe, outstanding) {
+            let adds_signal;
+            (is_idle, adds_signal) = self.consult_cq(outstanding, wqe.flags.comp_flg());
+            if adds_signal {
+                (wqe.flags, summary) = (wqe.flags.with_comp_flg(true), summary.with_added_signal());
+            }
         }
-        let summary = Summary::new(wqe.message_length(), wqe.opcodes().1, asked, adds_signal);
-        self.ledger.items().at(count as u16).set(wqe.wr_id, summary);
-        wqe.flags = asked.with_comp_flg(asked.comp_flg() | adds_signal);
-        // Even for a burst: the NIC reads the ring if it aborts one.
-        wqe.write_to(&mut self.ring.writer(), previous_size, shuffle);
-        self.tail.push(&wqe);
-        self.ledger.set_posted(count + 1);
-
-        if !(fits && is_idle && self.burst(&wqe, count + 1, previous_size)) {
+        let previous_size = self.requests.tail.last_size;
+        let producer = self.requests.push(&wqe, summary, shuffle);
+        if !(fits && is_idle && self.burst(&wqe, producer, previous_size)) {
             self.ring_doorbell(|sender| (sender.why_plain(&wqe, is_idle), 1));
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn outstanding(&self) -> u16 {
+        (self.requests.tail.count as u16).wrapping_sub(self.requests.ledger.completed())
     }
 
     #[inline(always)]
@@ -118,22 +180,25 @@ impl Sender {
             }
     }
 
-    /// Whether the CQ may show that a queue with outstanding requests is idle.
+    /// Whether the request could add a signal, or the CQ may show that a busy queue is idle.
     #[inline(always)]
-    fn may_have_finished(&self) -> bool {
-        let Tail { count, awaited, .. } = self.tail;
-        awaited == count && (self.ledger.finished() == count || self.cq.has_unseen())
+    fn should_consult(&self, wqe: &Wqe, outstanding: u16) -> bool {
+        let Tail { count, awaited, .. } = self.requests.tail;
+        !wqe.flags.comp_flg()
+            || outstanding != 0
+                && awaited == count
+                && (self.requests.ledger.finished() == count || self.cq.has_unseen())
     }
 
     /// Returns whether the queue is idle, and whether the next request is to add a signal.
-    #[cold]
     #[inline(never)]
     fn consult_cq(&self, outstanding: u16, is_signalled: bool) -> (bool, bool) {
         if self.stock_doorbells {
             return (outstanding == 0, false);
         }
-        let Tail { count, awaited, .. } = self.tail;
-        let finished = || self.ledger.finished().max(count.wrapping_sub(outstanding.into()));
+        let Tail { count, awaited, .. } = self.requests.tail;
+        let finished =
+            || self.requests.ledger.finished().max(count.wrapping_sub(outstanding.into()));
         if finished() < awaited && self.cq.has_unseen() {
             self.cq.look_ahead();
         }
@@ -149,15 +214,9 @@ impl Sender {
 
     /// False if no window is free.
     #[inline(always)]
-    fn burst(&mut self, wqe: &Wqe, count: u64, previous_size: u8) -> bool {
-        let (producer, caps) = (self.producer(count), self.caps);
+    fn burst(&mut self, wqe: &Wqe, producer: RdmaPwmVal16Data, previous_size: u8) -> bool {
         let Some(window) = self.windows.open() else { return false };
-        self.doorbell.burst(
-            window,
-            producer,
-            #[inline(always)]
-            |burst| wqe.write_burst(burst, producer, previous_size, &caps),
-        );
+        wqe.burst(&mut self.doorbell, window, producer, previous_size, &self.caps);
         if self.is_watched {
             unlikely();
             if let Payload::Inline(_) = wqe.payload { Count::Edpm } else { Count::Ldpm }.add(1);
@@ -177,7 +236,7 @@ impl Sender {
             reason.add(sends);
             Count::SqDoorbells.add(1);
         }
-        self.doorbell.ring(self.producer(self.tail.count));
+        self.doorbell.ring(self.requests.producer(self.requests.tail.count));
     }
 
     #[inline(always)]
@@ -192,42 +251,52 @@ impl Sender {
         }
     }
 
-    #[inline(always)]
-    fn producer(&self, count: u64) -> RdmaPwmVal16Data {
-        RdmaPwmVal16Data { icid: self.icid, value: (count as u16).into() }
-    }
-
     #[cold]
     #[inline(never)]
     fn flush(&self) {
-        cq::flush(&self.cq, self.place, &self.ledger);
+        cq::flush(&self.cq, self.place, &self.requests.ledger);
     }
 }
 
 /// Lists and batches: requests are staged in the ring, and then announced together.
 impl Sender {
+    /// Writes one request to the ring, or changes nothing.
+    #[inline(always)]
+    pub fn stage(
+        &mut self,
+        request: &Request,
+        payload: Payload,
+        shuffle: impl Shuffle,
+    ) -> Result<(), Refusal> {
+        let wqe = Wqe::new(request, payload, &self.caps)?;
+        admit(self.outstanding(), self.admits)?;
+        self.requests.stage(&wqe, wqe.summary(), shuffle);
+        Ok(())
+    }
+
+    /// The same for a loop.
     #[inline(always)]
     pub fn staging(&mut self) -> Staging<'_> {
         Staging {
-            tail: self.tail,
-            completed: self.ledger.completed(),
+            tail: self.requests.tail,
+            completed: self.requests.ledger.completed(),
             admits: self.admits,
             caps: &self.caps,
-            entries: self.ledger.items(),
-            ring: self.ring.writer(),
-            home: &mut self.tail,
+            entries: self.requests.ledger.items(),
+            ring: self.requests.ring.writer(),
+            home: &mut self.requests.tail,
         }
     }
 
     #[inline(always)]
     pub fn mark(&self) -> Mark {
-        Mark { tail: self.tail, ring_offset: self.ring.offset() }
+        Mark { tail: self.requests.tail, ring_offset: self.requests.ring.offset() }
     }
 
     /// Forgets the requests that were staged after `mark`.
     pub(super) fn go_back_to(&mut self, mark: Mark) {
-        self.tail = mark.tail;
-        self.ring.seek(mark.ring_offset);
+        self.requests.tail = mark.tail;
+        self.requests.ring.seek(mark.ring_offset);
     }
 
     /// Whether to end a list by [`post_with_head`](Self::post_with_head). Normally a list gets no
@@ -240,9 +309,9 @@ impl Sender {
     /// Posts what is staged, with one plain doorbell.
     #[inline(always)]
     pub fn post_staged(&mut self) {
-        let staged = self.tail.count - self.ledger.posted();
+        let staged = self.requests.tail.count - self.requests.ledger.posted();
         if staged > 0 {
-            self.ledger.set_posted(self.tail.count);
+            self.requests.ledger.set_posted(self.requests.tail.count);
             self.ring_doorbell(|_| (Count::List, staged));
         }
     }
@@ -251,11 +320,14 @@ impl Sender {
     #[cold]
     pub fn post_with_head(&mut self, mark: Mark, head: &Request, payload: Payload) {
         let Tail { count, last_size, .. } = mark.tail;
-        let (staged, is_idle) = (self.tail.count - count, self.ledger.completed() == count as u16);
-        self.ledger.set_posted(self.tail.count);
+        let (staged, is_idle) =
+            (self.requests.tail.count - count, self.requests.ledger.completed() == count as u16);
+        self.requests.ledger.set_posted(self.requests.tail.count);
         let wqe = Wqe::new(head, payload, &self.caps).ok().filter(|_| staged > 0 && is_idle);
-        let burst = wqe
-            .is_some_and(|wqe| self.fits_a_burst(&wqe) && self.burst(&wqe, count + 1, last_size));
+        let burst = wqe.is_some_and(|wqe| {
+            self.fits_a_burst(&wqe)
+                && self.burst(&wqe, self.requests.producer(count + 1), last_size)
+        });
         if staged > burst.into() {
             self.ring_doorbell(|_| (Count::List, staged - u64::from(burst)));
         }
@@ -272,17 +344,14 @@ impl Sender {
     ) -> Self {
         let SendSetup { ring, depth, doorbell, windows, caps, dpm, .. } = setup;
         let mut sender = Self {
-            ledger,
-            tail: Tail::default(),
+            requests: Requests { ledger, tail: Tail::default(), icid: setup.icid.into(), ring },
             caps,
             admits: 0,
-            icid: setup.icid.into(),
             edpm_below: 0,
             ldpm_below: 0,
             stock_doorbells: setup.stock_doorbells,
             is_watched: false,
             doorbell,
-            ring,
             cq,
             windows,
             place,
@@ -293,7 +362,7 @@ impl Sender {
             is_loopback: false,
             is_counted: setup.is_counted,
         };
-        sender.doorbell.record(sender.producer(0));
+        sender.doorbell.record(sender.requests.producer(0));
         sender
     }
 
@@ -311,9 +380,9 @@ impl Sender {
 
     /// Starts again from nothing with `ledger`, and leaves the old one in its place.
     pub(super) fn restart(&mut self, ledger: &mut Ledger<SendEntry>) {
-        std::mem::swap(&mut self.ledger, ledger);
+        std::mem::swap(&mut self.requests.ledger, ledger);
         self.go_back_to(Mark::default());
-        self.doorbell.record(self.producer(0));
+        self.doorbell.record(self.requests.producer(0));
     }
 }
 
@@ -357,8 +426,7 @@ impl Staging<'_> {
         let wqe = Wqe::new(request, payload, self.caps)?;
         let count = self.tail.count as u16;
         admit(count.wrapping_sub(self.completed), self.admits)?;
-        let summary = Summary::new(wqe.message_length(), wqe.opcodes().1, wqe.flags, false);
-        self.entries.at(count).set(wqe.wr_id, summary);
+        self.entries.at(count).set(wqe.wr_id, wqe.summary());
         wqe.write_to(&mut self.ring, self.tail.last_size, shuffle);
         self.tail.push(&wqe);
         Ok(())
@@ -368,6 +436,8 @@ impl Staging<'_> {
 impl Drop for Staging<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        *self.home = self.tail;
+        // Field by field, or the padding is carried through the loop too.
+        let Tail { count, awaited, last_size } = self.tail;
+        (self.home.count, self.home.awaited, self.home.last_size) = (count, awaited, last_size);
     }
 }

@@ -15,7 +15,15 @@ use crate::hw::lock::{Guard, Lock, Users};
 #[repr(C)]
 pub struct Poster {
     pub sender: Sender,
-    pub batch: Batch,
+    /// Only an extended QP has one. It is large, and would spread every QP over more pages.
+    pub batch: Option<Box<Batch>>,
+}
+
+impl Poster {
+    #[inline(always)]
+    pub fn batch(&mut self) -> Option<(&mut Batch, &mut Sender)> {
+        Some((self.batch.as_mut()?, &mut self.sender))
+    }
 }
 
 pub(super) struct Orders {
@@ -34,12 +42,12 @@ pub struct SendQueue {
 }
 
 impl SendQueue {
-    pub(super) fn new(sender: Sender, users: Users) -> Self {
+    pub(super) fn new(sender: Sender, batch: Option<Box<Batch>>, users: Users) -> Self {
         let state = QueueState::Closed;
         let orders = Orders { state, is_loopback: false, must_restart: false, ledger: None };
         Self {
             has_orders: AtomicBool::new(false),
-            poster: Lock::new(Poster { sender, batch: Batch::default() }, users),
+            poster: Lock::new(Poster { sender, batch }, users),
             orders: Lock::new(orders, Users::any_thread()),
         }
     }
@@ -51,9 +59,20 @@ impl SendQueue {
         Ok(poster)
     }
 
+    /// The same, if it needs no wait and no orders have come.
+    #[inline(always)]
+    pub fn try_lock(&self) -> Option<Guard<'_, Poster>> {
+        self.poster.try_lock().filter(|_| !self.has_orders())
+    }
+
+    #[inline(always)]
+    pub fn has_orders(&self) -> bool {
+        self.has_orders.load(Relaxed)
+    }
+
     #[inline(always)]
     pub fn catch_up(&self, poster: &mut Poster) {
-        if self.has_orders.load(Relaxed) {
+        if self.has_orders() {
             self.obey(poster);
         }
     }
@@ -67,7 +86,7 @@ impl SendQueue {
             && let Some(ledger) = &mut orders.ledger
         {
             poster.sender.restart(ledger);
-            poster.batch.lose_requests();
+            poster.batch.iter_mut().for_each(|batch| batch.lose_requests());
         }
         poster.sender.enter(orders.state, orders.is_loopback);
     }

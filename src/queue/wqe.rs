@@ -6,11 +6,13 @@ use rdma_core_sys::verbs::*;
 use zerocopy::transmute;
 
 use super::inline::{self, partial_word};
+use super::ledger::Summary;
 use super::request::{Opcode, Operation, Payload, Request, refuse};
 use crate::error::Refusal;
-use crate::hw::doorbell::Burst;
+use crate::hw::doorbell::{Burst, Doorbell};
 use crate::hw::ring::{Element, RingWriter, words};
 use crate::hw::shuffle::Shuffle;
+use crate::hw::window::Window;
 
 const WORD_BYTES: usize = 8;
 const SEND_FLAGS: ibv_send_flags = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
@@ -102,13 +104,18 @@ impl<'a> Wqe<'a> {
     }
 
     #[inline(always)]
-    pub fn message_length(&self) -> u32 {
+    fn message_length(&self) -> u32 {
         if self.operation.opcode.is_atomic() { size_of::<u64>() as u32 } else { self.length }
+    }
+
+    #[inline(always)]
+    pub fn summary(&self) -> Summary {
+        Summary::new(self.message_length(), self.opcodes().1, self.flags)
     }
 
     /// What the WQE calls the opcode, and what its completion does.
     #[inline(always)]
-    pub fn opcodes(&self) -> (RdmaSqReqType, ibv_wc_opcode) {
+    fn opcodes(&self) -> (RdmaSqReqType, ibv_wc_opcode) {
         match self.operation.opcode {
             Opcode::Send => (RdmaSqReqType::SEND, IBV_WC_SEND),
             Opcode::SendWithImm => (RdmaSqReqType::SEND_WITH_IMM, IBV_WC_SEND),
@@ -165,17 +172,23 @@ impl<'a> Wqe<'a> {
 
     /// Inline data goes by enhanced DPM, and SGEs by legacy DPM.
     #[inline(always)]
-    pub fn write_burst(
+    pub fn burst(
         &self,
-        burst: &mut Burst,
+        doorbell: &mut Doorbell<RdmaPwmVal16Data>,
+        window: Window,
         producer: RdmaPwmVal16Data,
         previous_size: u8,
         caps: &SendCaps,
     ) {
-        match self.payload {
-            Payload::Inline(data) => self.write_edpm(burst, producer, data, caps),
-            Payload::Sges(_) => self.write_ldpm(burst, producer, previous_size),
-        }
+        doorbell.burst(
+            window,
+            producer,
+            #[inline(always)]
+            |burst| match self.payload {
+                Payload::Inline(data) => self.write_edpm(burst, producer, data, caps),
+                Payload::Sges(_) => self.write_ldpm(burst, producer, previous_size),
+            },
+        );
     }
 
     /// The packet itself, from after its base transport header.

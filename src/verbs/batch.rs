@@ -13,8 +13,9 @@ use super::work_request::{SGE_LIMIT, array};
 use crate::error::Refusal;
 use crate::hw::lock::Guard;
 use crate::hw::shuffle::Shuffle;
-use crate::queue::batch::Draft;
+use crate::queue::batch::{Batch, Draft};
 use crate::queue::request::{Operation, Remote, Request, refuse};
+use crate::queue::send::Sender;
 use crate::queue::send_queue::{Poster, SendQueue};
 
 /// A QP, as the calls after `ibv_wr_start` receive it.
@@ -33,6 +34,19 @@ impl<'a> OpenBatch<'a> {
     }
 
     #[inline(always)]
+    fn batch(&mut self) -> Option<(&mut Batch, &mut Sender)> {
+        self.poster()?.1.batch()
+    }
+
+    /// Follows what control verbs have done since the batch started.
+    #[inline(always)]
+    fn catch_up(&mut self) {
+        if let Some((queue, poster)) = self.poster() {
+            queue.catch_up(poster);
+        }
+    }
+
+    #[inline(always)]
     fn again(&mut self) -> OpenBatch<'_> {
         OpenBatch(self.0)
     }
@@ -45,27 +59,42 @@ impl<'a> OpenBatch<'a> {
 
     #[inline(always)]
     fn edit(mut self, change: impl FnOnce(&mut Draft) -> Result<(), Refusal>) {
-        if let Some((_, poster)) = self.poster() {
-            poster.batch.edit(change);
+        if let Some((batch, sender)) = self.batch() {
+            batch.edit(sender, change);
         }
     }
 
-    /// Starts a request, with the `wr_id` and the flags that the program has put in the QP.
+    /// Starts a request without a call, so that no register is saved. False if it did nothing.
+    #[inline(always)]
+    fn try_add(&mut self, operation: Operation) -> bool {
+        let qp = self.0;
+        let Some((queue, poster)) = self.poster() else { return true };
+        let Some((batch, sender)) = poster.batch() else { return true };
+        let has_way = !queue.has_orders() && batch.try_make_way(sender, operation.opcode());
+        if has_way {
+            batch.add(request(qp, operation));
+        }
+        has_way
+    }
+
     #[inline(always)]
     fn add<V: Variant>(mut self, operation: Operation) {
-        let header = self.0.header();
-        let Some((queue, poster)) = self.poster() else { return };
-        queue.catch_up(poster);
-        if !poster.batch.is_empty() {
-            // SAFETY: `install` is given only a variant that this CPU can run.
-            unsafe { V::STAGE_LATEST(self.again()) };
-        }
-        // SAFETY: the QP is live, and only the batch's owner writes these two fields.
-        let (wr_id, flags) = unsafe { ((*header).public.wr_id, (*header).public.wr_flags) };
-        if let Some((_, poster)) = self.poster() {
-            poster.batch.add(Request { wr_id, operation, flags, remote_srq: 0 });
+        // SAFETY: `install` is given only a variant that this CPU can run.
+        unsafe { V::STAGE_LATEST(self.again()) };
+        let request = request(self.0, operation);
+        if let Some((batch, _)) = self.batch() {
+            batch.add(request);
         }
     }
+}
+
+/// The `wr_id` and the flags are those that the owner of the batch has put in the QP.
+#[inline(always)]
+fn request(qp: Object<Qp>, operation: Operation) -> Request {
+    let header = qp.header();
+    // SAFETY: the QP is live, and only the batch's owner, which is the caller, writes these fields.
+    let (wr_id, flags) = unsafe { ((*header).public.wr_id, (*header).public.wr_flags) };
+    Request { wr_id, operation, flags, remote_srq: 0 }
 }
 
 /// The two functions that write inline data to the ring, compiled for some CPU.
@@ -114,8 +143,9 @@ extern "C" fn start(qp: Object<Qp>) {
 }
 
 #[inline(always)]
-pub(super) fn stage_latest(mut batch: OpenBatch, shuffle: impl Shuffle) {
-    if let Some((_, Poster { sender, batch })) = batch.poster() {
+pub(super) fn stage_latest(mut open: OpenBatch, shuffle: impl Shuffle) {
+    open.catch_up();
+    if let Some((batch, sender)) = open.batch() {
         batch.stage_latest(sender, shuffle);
     }
 }
@@ -126,24 +156,22 @@ pub(super) fn complete(
     shuffle: impl Shuffle,
     stage_latest: impl FnOnce(OpenBatch),
 ) -> c_int {
-    if let Some((queue, poster)) = open.poster() {
-        queue.catch_up(poster);
-        if poster.batch.is_list() {
-            stage_latest(open.again());
-        }
+    open.catch_up();
+    if let Some((batch, _)) = open.batch()
+        && batch.is_list()
+    {
+        stage_latest(open.again());
     }
-    let outcome = match open.end().as_deref_mut() {
-        Some(Poster { sender, batch }) => batch.complete(sender, shuffle),
+    let outcome = match open.end().as_deref_mut().and_then(Poster::batch) {
+        Some((batch, sender)) => batch.complete(sender, shuffle),
         None => refuse(Refusal::OutOfOrder),
     };
     outcome.map_or_else(|refusal| refused("ibv_wr_complete", refusal.into()), |()| 0)
 }
 
 extern "C" fn abort(mut open: OpenBatch) {
-    if let Some((queue, poster)) = open.poster() {
-        queue.catch_up(poster);
-    }
-    if let Some(Poster { sender, batch }) = open.end().as_deref_mut() {
+    open.catch_up();
+    if let Some((batch, sender)) = open.end().as_deref_mut().and_then(Poster::batch) {
         batch.abort(sender);
     }
 }
@@ -151,8 +179,14 @@ extern "C" fn abort(mut open: OpenBatch) {
 /// Defines the functions that each start a request.
 macro_rules! builders {
     ($($name:ident($($argument:ident: $type:ty),*) => $operation:expr;)*) => {$(
-        extern "C" fn $name<V: Variant>(batch: OpenBatch $(, $argument: $type)*) {
-            batch.add::<V>($operation);
+        extern "C" fn $name<V: Variant>(mut batch: OpenBatch $(, $argument: $type)*) {
+            #[inline(never)]
+            extern "C" fn after_any<V: Variant>(batch: OpenBatch $(, $argument: $type)*) {
+                batch.add::<V>($operation);
+            }
+            if !batch.try_add($operation) {
+                after_any::<V>(batch $(, $argument)*);
+            }
         }
     )*};
 }

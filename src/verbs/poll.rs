@@ -11,9 +11,10 @@ use super::outcome::{UNKNOWN_MASK, refused};
 use super::queues::Cq;
 use crate::error::Error;
 use crate::hw::cpu::unlikely;
-use crate::hw::lock::Lock;
-use crate::queue::cq::Poller;
+use crate::hw::lock::{Guard, Lock};
+use crate::queue::cq::{CompletionQueue, Poller};
 
+const NO_ARRAY: Error = Error::invalid("no array to fill");
 const INSIDE_POLL: Error = Error::invalid("this thread has an extended poll open on the CQ");
 
 /// # Safety
@@ -25,7 +26,27 @@ pub unsafe extern "C" fn poll_cq(cq: Object<Cq>, room: c_int, completions: *mut 
     // A program that spins finds most polls empty.
     unlikely();
     // SAFETY: the arguments are the caller's own.
-    unsafe { poll(cq, room, completions) }
+    unsafe { if room == 1 { poll_one(cq, room, completions) } else { poll(cq, room, completions) } }
+}
+
+/// The functions that this jumps to are `extern "C"`, so it saves no register for them.
+///
+/// # Safety
+/// As for [`poll_cq`], and `room` is 1.
+#[inline(never)]
+unsafe extern "C" fn poll_one(cq: Object<Cq>, room: c_int, completion: *mut ibv_wc) -> c_int {
+    let queue = &*cq.body().queue;
+    // SAFETY: the pointer is NULL or to room for one, whose contents do not matter.
+    if let Some(slot) = unsafe { completion.cast::<MaybeUninit<ibv_wc>>().as_mut() }
+        && let Some(mut poller) = queue.poller.try_lock_to_poll()
+    {
+        return match queue.try_poll_one(&mut poller, slot) {
+            true => 1,
+            false => poll_locked(queue, poller, slice::from_mut(slot)),
+        };
+    }
+    // SAFETY: the arguments are the caller's own.
+    unsafe { poll(cq, room, completion) }
 }
 
 /// # Safety
@@ -33,22 +54,33 @@ pub unsafe extern "C" fn poll_cq(cq: Object<Cq>, room: c_int, completions: *mut 
 #[inline(never)]
 unsafe extern "C" fn poll(cq: Object<Cq>, room: c_int, completions: *mut ibv_wc) -> c_int {
     if room <= 0 || completions.is_null() {
-        return if room == 0 { 0 } else { refuse_poll(Error::invalid("no array to fill")) };
+        return if room == 0 { 0 } else { refuse_poll(&NO_ARRAY) };
     }
     // SAFETY: the array is not NULL, so it has that room, and its contents do not matter.
     let completions: &mut [MaybeUninit<ibv_wc>] =
         unsafe { slice::from_raw_parts_mut(completions.cast(), room as usize) };
     let queue = &*cq.queue;
     match queue.poller.lock_to_poll() {
-        Some(mut poller) => queue.poll(&mut poller, completions) as c_int,
-        None => refuse_poll(INSIDE_POLL),
+        Some(poller) => poll_locked(queue, poller, completions),
+        None => refuse_poll(&INSIDE_POLL),
     }
+}
+
+#[inline(never)]
+#[allow(improper_ctypes_definitions)]
+extern "C" fn poll_locked(
+    queue: &CompletionQueue,
+    mut poller: Guard<Poller>,
+    completions: &mut [MaybeUninit<ibv_wc>],
+) -> c_int {
+    queue.poll(&mut poller, completions) as c_int
 }
 
 /// This one verb returns a count, so its errors are negative.
 #[cold]
-fn refuse_poll(error: Error) -> c_int {
-    -refused("ibv_poll_cq", error)
+#[inline(never)]
+extern "C" fn refuse_poll(error: &Error) -> c_int {
+    -refused("ibv_poll_cq", *error)
 }
 
 pub extern "C" fn req_notify_cq(cq: Object<Cq>, solicited_only: c_int) -> c_int {
@@ -125,7 +157,7 @@ extern "C" fn read_imm_data(poll: OpenPoll) -> u32 {
 
 extern "C" fn start_poll(cq: Object<Cq>, attributes: Option<&ibv_poll_cq_attr>) -> c_int {
     if attributes.is_some_and(|attributes| attributes.comp_mask != 0) {
-        return refused("ibv_start_poll", Error::unsupported(UNKNOWN_MASK));
+        return refuse_start(&const { Error::unsupported(UNKNOWN_MASK) });
     }
     if cq.queue.is_empty() {
         return libc::ENOENT;
@@ -135,10 +167,35 @@ extern "C" fn start_poll(cq: Object<Cq>, attributes: Option<&ibv_poll_cq_attr>) 
 
 #[inline(never)]
 extern "C" fn start_filled_poll(cq: Object<Cq>) -> c_int {
-    let Some(mut poller) = cq.queue.poller.lock_to_poll() else {
-        return refused("ibv_start_poll", INSIDE_POLL);
-    };
-    let status = advance(cq, &mut poller);
+    let queue = &*cq.body().queue;
+    let Some(mut poller) = queue.poller.try_lock_to_poll() else { return wait_to_start(cq) };
+    if !queue.try_poll_next(&mut poller) {
+        return start_at_any(cq, poller);
+    }
+    show_current(cq, &poller);
+    poller.park();
+    0
+}
+
+#[cold]
+#[inline(never)]
+extern "C" fn wait_to_start(cq: Object<Cq>) -> c_int {
+    match cq.queue.poller.lock_to_poll() {
+        Some(poller) => start_at_any(cq, poller),
+        None => refuse_start(&INSIDE_POLL),
+    }
+}
+
+#[cold]
+#[inline(never)]
+extern "C" fn refuse_start(error: &Error) -> c_int {
+    refused("ibv_start_poll", *error)
+}
+
+#[inline(never)]
+#[allow(improper_ctypes_definitions)]
+extern "C" fn start_at_any(cq: Object<Cq>, mut poller: Guard<Poller>) -> c_int {
+    let status = advance_to_any(cq, &mut poller);
     if status == 0 {
         poller.park();
     }
@@ -147,26 +204,42 @@ extern "C" fn start_filled_poll(cq: Object<Cq>) -> c_int {
 
 extern "C" fn next_poll(poll: OpenPoll) -> c_int {
     // SAFETY: the lock is this caller's, and this is the call's one reference to what it guards.
-    match unsafe { poll.lock().parked() } {
-        Some(poller) => advance(poll.0, poller),
-        None => libc::EINVAL,
+    let Some(poller) = (unsafe { poll.lock().parked() }) else { return libc::EINVAL };
+    if !poll.0.queue.try_poll_next(poller) {
+        return advance_to_any(poll.0, poller);
     }
+    show_current(poll.0, poller);
+    0
 }
 
 extern "C" fn end_poll(poll: OpenPoll) {
     // SAFETY: the lock is this caller's, and this is the call's one reference to what it guards.
-    if let Some(mut poller) = unsafe { poll.lock().unpark() } {
-        poll.0.queue.end_poll(&mut poller);
+    if let Some(poller) = unsafe { poll.lock().unpark() }
+        && poll.0.queue.is_unsettled()
+    {
+        end_unsettled(poll.0, poller);
     }
 }
 
-#[inline(always)]
-fn advance(cq: Object<Cq>, poller: &mut Poller) -> c_int {
+#[cold]
+#[inline(never)]
+#[allow(improper_ctypes_definitions)]
+extern "C" fn end_unsettled(cq: Object<Cq>, mut poller: Guard<Poller>) {
+    cq.queue.end_poll(&mut poller);
+}
+
+#[inline(never)]
+extern "C" fn advance_to_any(cq: Object<Cq>, poller: &mut Poller) -> c_int {
     if !cq.queue.poll_next(poller) {
         return libc::ENOENT;
     }
-    let (header, current) = (cq.header(), &poller.current);
+    show_current(cq, poller);
+    0
+}
+
+#[inline(always)]
+fn show_current(cq: Object<Cq>, Poller { current, .. }: &Poller) {
+    let header = cq.header();
     // SAFETY: the CQ is live, and the lock makes this the only poller, whose fields these are.
     unsafe { ((*header).wr_id, (*header).status) = (current.wr_id, current.status) };
-    0
 }

@@ -7,7 +7,7 @@ use qedr_hsi::MAX_INLINE_ROCE;
 use rdma_core_sys::verbs::*;
 
 use super::queues::Qp;
-use super::work_request::{BadWr, SendWr, Sges};
+use super::work_request::{BadWr, OnlySge, SendWr, Sges};
 use crate::error::Refusal;
 use crate::hw::shuffle::Shuffle;
 use crate::queue::batch::gather;
@@ -34,6 +34,23 @@ impl Shape {
     }
 }
 
+/// Posts a list of one, which has this shape, if that needs no call. False if it did nothing.
+#[inline(always)]
+pub fn try_post_lone(
+    qp: &Qp,
+    wr: &SendWr,
+    shape: Shape,
+    sge: OnlySge,
+    shuffle: impl Shuffle,
+) -> bool {
+    let Ok(pair) = qp.pair() else { return false };
+    let Some(mut poster) = pair.send.try_lock() else { return false };
+    match parse(wr, shape, Ok(sge.list()), &mut Scratch::uninit()) {
+        Ok((request, payload)) => poster.sender.try_post_alone(&request, payload, shuffle),
+        Err(_) => false,
+    }
+}
+
 /// Posts a list of one, which has this shape and these SGEs.
 #[inline(always)]
 pub fn post_lone(
@@ -42,14 +59,14 @@ pub fn post_lone(
     bad: BadWr<SendWr>,
     shuffle: impl Shuffle,
 ) -> c_int {
-    match try_post_lone(qp, (wr, shape, sges), shuffle) {
+    match lock_and_post(qp, (wr, shape, sges), shuffle) {
         Ok(()) => bad.accept(),
         Err(refusal) => bad.refuse_at(VERB, wr, refusal),
     }
 }
 
 #[inline(always)]
-fn try_post_lone(
+fn lock_and_post(
     qp: &Qp,
     (wr, shape, sges): (&SendWr, Shape, Result<Sges, Refusal>),
     shuffle: impl Shuffle,

@@ -150,7 +150,7 @@ unsafe fn create(
     let has_its_ops = caps.atomics || send_ops.unwrap_or(0) & u64::from(ATOMIC_OPS) == 0;
     let qp_num = blank.header().public.qp_base.qp_num;
     let qp = require(has_its_ops, Error::unsupported("the PCIe path has no atomics"))
-        .and_then(|()| plan.into_qp(&context, &response.driver, qp_num, caps));
+        .and_then(|()| plan.into_qp(&context, &response.driver, qp_num, caps, send_ops.is_some()));
     match qp {
         Ok(qp) => {
             *granted = qp.capacity;
@@ -243,6 +243,7 @@ impl Plan<'_> {
         kernel: &qedr_create_qp_uresp,
         qp_num: u32,
         caps: SendCaps,
+        is_extended: bool,
     ) -> Result<Qp> {
         let (domain, capacity, stock_doorbells) =
             (&self.pd.0, self.capacity, context.stock_doorbells);
@@ -255,6 +256,7 @@ impl Plan<'_> {
             caps,
             dpm: context.dpm,
             stock_doorbells,
+            is_extended,
             is_counted: stats::start(),
         };
         let second = || context.iwarp.then(|| Register::new(&context.page, kernel.rq_db2_offset));

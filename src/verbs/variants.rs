@@ -10,7 +10,7 @@ use rdma_core_sys::verbs::{IBV_WR_RDMA_WRITE, IBV_WR_SEND, ibv_qp_ex};
 use super::batch::{self, OpenBatch};
 use super::domain::Domain;
 use super::object::Object;
-use super::post_send::{Shape, post_list, post_lone, stage_one, stage_run};
+use super::post_send::{Shape, post_list, post_lone, stage_one, stage_run, try_post_lone};
 use super::queues::Qp;
 use super::work_request::{BadWr, OnlySge, SendWr};
 use crate::hw::lock::Users;
@@ -73,6 +73,22 @@ macro_rules! for_cpu {
             $(#[$features])?
             #[inline(never)]
             extern "C" fn lone<const OPCODE: u32, const INLINE: usize>(
+                qp: Object<Qp>,
+                wr: &SendWr,
+                bad: BadWr<SendWr>,
+                sge: OnlySge,
+            ) -> c_int {
+                let shape = Shape { opcode: OPCODE, inline: INLINE };
+                // An unsignalled request is likely to want a signal, and that takes a call.
+                if wr.is_signalled() && try_post_lone(&qp, wr, shape, sge, $shuffle) {
+                    return bad.accept();
+                }
+                lone_with_calls::<OPCODE, INLINE>(qp, wr, bad, sge)
+            }
+
+            $(#[$features])?
+            #[inline(never)]
+            extern "C" fn lone_with_calls<const OPCODE: u32, const INLINE: usize>(
                 qp: Object<Qp>,
                 wr: &SendWr,
                 bad: BadWr<SendWr>,

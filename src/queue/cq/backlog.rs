@@ -19,6 +19,7 @@ use super::table::{Place, Queue, Row};
 use crate::hw::cpu::atomic::Ordering::{Relaxed, SeqCst};
 use crate::hw::cq_ring::{Cqe, Position};
 use crate::hw::lock::Guard;
+use crate::queue::ledger::Counts;
 
 /// One pass of a reader. It ends by telling the NIC what it consumed, and only then gives posters
 /// their slots back: sooner, a new request's CQE could find the CQ full.
@@ -201,7 +202,8 @@ impl<'a> Pass<'a> {
         }
     }
 
-    fn settle(&mut self) {
+    /// Tells the NIC what has been consumed, and then the posters.
+    pub fn settle(&mut self) {
         let room = &self.cq.room;
         room.set_has_backlog(self.reader.live_backlog > 0);
         room.consume_to(self.head);
@@ -242,13 +244,13 @@ fn is_retired(row: &Row) -> bool {
     row.queue.is_retired().is_some_and(|is_retired| is_retired.load(Relaxed))
 }
 
-fn completed(row: &Row, counts: &crate::queue::ledger::Counts) -> u16 {
+fn completed(row: &Row, counts: &Counts) -> u16 {
     counts.completed().wrapping_add(row.withheld as u16)
 }
 
 /// The CQE that the firmware would write, if it knew the queue.
 fn flush_cqe(row: &mut Row) -> Option<Cqe> {
-    let end = |counts: &crate::queue::ledger::Counts| {
+    let end = |counts: &Counts| {
         // First, so that a request posted from now on asks for another.
         counts.awaits_flush.swap(false, SeqCst);
         (counts.posted() as u16).into()

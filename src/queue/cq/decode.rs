@@ -71,6 +71,12 @@ pub fn sent(entry: &SendEntry, summary: Summary, status: ibv_wc_status, qp_num: 
     ibv_wc { byte_len: summary.length(), ..blank(entry.wr_id(), status, summary.opcode(), qp_num) }
 }
 
+/// A success with no immediate and no key, of which most is constants.
+#[inline(always)]
+pub fn received_plainly(cqe: &RdmaCqeResponder, wr_id: u64, qp_num: u32) -> ibv_wc {
+    ibv_wc { byte_len: cqe.length.get(), ..blank(wr_id, IBV_WC_SUCCESS, IBV_WC_RECV, qp_num) }
+}
+
 #[inline(always)]
 pub fn received(cqe: &RdmaCqeResponder, wr_id: u64, qp_num: u32) -> ibv_wc {
     let mut completion = blank(wr_id, IBV_WC_SUCCESS, IBV_WC_RECV, qp_num);

@@ -5,6 +5,7 @@ mod changes;
 mod decode;
 mod look_ahead;
 mod poll;
+mod poll_one;
 mod reader;
 mod room;
 mod table;
@@ -21,6 +22,7 @@ use self::decode::Output;
 pub use self::decode::WcSlot;
 use self::look_ahead::MOST_PER_POST;
 use self::poll::Poll;
+use self::poll_one::try_poll_one;
 use self::reader::{Common, Reader};
 use self::room::Room;
 pub use self::room::{LEAST_SPARE, MOST_SPARE};
@@ -28,8 +30,8 @@ pub(super) use self::table::{Handle, Place, Queue};
 use super::ledger::Counts;
 use crate::error::{Error, Result, require};
 use crate::hw::cpu::atomic::Ordering::{Relaxed, SeqCst};
-use crate::hw::cpu::atomic::{AtomicBool, AtomicU32};
-use crate::hw::cq_ring::CqRing;
+use crate::hw::cpu::atomic::{AtomicBool, AtomicU64};
+use crate::hw::cq_ring::{CqRing, Position};
 use crate::hw::doorbell::Doorbell;
 use crate::hw::heap::Shared;
 use crate::hw::lock::{Lock, Users};
@@ -71,7 +73,7 @@ impl CompletionQueue {
                 ring: setup.ring,
                 is_unsettled: AtomicBool::new(false),
                 stock_doorbells: setup.stock_doorbells,
-                looked_at: AtomicU32::new(0),
+                looked_at: AtomicU64::new(Position::START.0),
                 room: Room::new(setup.spare, setup.icid, setup.doorbell),
                 changes: Lock::new(Changes::default(), Users::any_thread()),
             },
@@ -86,13 +88,18 @@ impl CompletionQueue {
 
     /// Makes the depth at least `depth`, out of the spare slots if need be.
     pub fn resize(&self, depth: u32) -> Result<()> {
-        let Common { ring, room, .. } = &self.common;
         // In the backlog, CQEs can be counted without those of added signals.
-        let set_aside = self.visit(|pass| {
+        let with_lock = self.visit(|pass| {
             pass.set_aside_until(|_| false);
-            pass.live_backlog()
+            pass.settle();
+            self.resize_beside(pass.live_backlog(), depth)
         });
-        let waiting = set_aside.unwrap_or(0) + ring.written_from(room.head());
+        with_lock.unwrap_or_else(|| self.resize_beside(0, depth))
+    }
+
+    fn resize_beside(&self, backlog: u32, depth: u32) -> Result<()> {
+        let Common { ring, room, .. } = &self.common;
+        let waiting = backlog + ring.written_from(room.head());
         require(waiting <= depth, Error::invalid("more CQEs than that are waiting"))?;
         let spare = (ring.slots() - 1).checked_sub(depth);
         let spare = spare.ok_or(Error::unsupported("a CQ's ring cannot grow"))?;
@@ -115,6 +122,18 @@ impl CompletionQueue {
         self.fill(&mut poller.reader, completions)
     }
 
+    /// Takes one completion, if that needs no call. False if it did nothing.
+    #[inline(always)]
+    pub fn try_poll_one(&self, poller: &mut Poller, completion: &mut impl WcSlot) -> bool {
+        try_poll_one(&self.common, &poller.reader.table, completion).is_some()
+    }
+
+    /// The same for an extended poll.
+    #[inline(always)]
+    pub fn try_poll_next(&self, poller: &mut Poller) -> bool {
+        try_poll_one(&self.common, &poller.reader.table, &mut poller.current).is_some()
+    }
+
     /// Moves an extended poll to the next completion. False if there is none.
     #[inline(always)]
     pub fn poll_next(&self, poller: &mut Poller) -> bool {
@@ -125,37 +144,31 @@ impl CompletionQueue {
     fn fill(&self, reader: &mut Reader, completions: &mut [impl WcSlot]) -> usize {
         let room = completions.len();
         let mut poll = Poll::new(&self.common, &reader.table, completions);
-        let is_done = !self.common.stock_doorbells && poll.take_usual();
-        let free = poll.output.0;
-        if !is_done {
+        if self.common.stock_doorbells || !poll.take_all() {
+            let free = poll.free;
             return room - self.fill_from_any(reader, free);
         }
         self.common.room.report_if_armed();
-        room - free.len()
+        room - poll.free.len()
     }
 
-    /// Kept apart, so that the usual poll has its state in registers. Returns the room left.
+    /// Returns the room left.
     #[inline(never)]
     fn fill_from_any(&self, reader: &mut Reader, free: &mut [impl WcSlot]) -> usize {
-        let cq = &self.common;
-        let mut poll = Poll::new(cq, &reader.table, free);
-        while !cq.stock_doorbells && poll.take_fairly_usual() {
-            if poll.take_usual() {
-                cq.room.report_if_armed();
-                return poll.output.0.len();
-            }
-        }
-        let mut output = Output(poll.output.0);
-        Pass::new(cq, reader, cq.changes.lock()).poll(&mut output);
+        let mut output = Output(free);
+        Pass::new(&self.common, reader, self.common.changes.lock()).poll(&mut output);
         output.0.len()
     }
 
-    /// Ends an extended poll, during which a control verb may have left a change.
+    /// Whether an extended poll must [`end_poll`](Self::end_poll).
     #[inline(always)]
+    pub fn is_unsettled(&self) -> bool {
+        self.common.is_unsettled()
+    }
+
+    /// Ends an extended poll, during which a control verb may have left a change.
     pub fn end_poll(&self, poller: &mut Poller) {
-        if self.common.is_unsettled() {
-            self.set_aside(poller, |changes| !changes.is_empty());
-        }
+        self.set_aside(poller, |changes| !changes.is_empty());
     }
 
     pub fn arm(&self, solicited_only: bool) {
@@ -176,7 +189,7 @@ impl CompletionQueue {
     /// Whether [`look_ahead`](Self::look_ahead) has anything to find.
     #[inline(always)]
     pub(super) fn has_unseen(&self) -> bool {
-        self.common.ring.is_written(look_ahead::unseen(&self.common))
+        look_ahead::has_unseen(&self.common)
     }
 
     /// Brings the send ledgers up to date with the ring, unless someone is reading it.
@@ -186,8 +199,11 @@ impl CompletionQueue {
         if self.common.is_unsettled() {
             self.set_aside(&mut poller, |changes| !changes.is_empty());
         }
-        look_ahead::consume_added_signals(&self.common, &poller.reader.table);
-        look_ahead::look_ahead(&self.common, &poller.reader.table);
+        let (cq, table) = (&self.common, &poller.reader.table);
+        let is_empty = cq.room.has_lent_slots() && look_ahead::consume_added_signals(cq, table);
+        if !is_empty {
+            look_ahead::look_ahead(cq, table);
+        }
     }
 
     /// Finds room for the CQE of an added signal, if the CQ should have one now.

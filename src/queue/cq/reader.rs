@@ -9,9 +9,10 @@ use super::decode::{is_success, sq_cons};
 use super::room::Room;
 use super::table::{Handle, Place, Table};
 use crate::hw::cpu::atomic::Ordering::Relaxed;
-use crate::hw::cpu::atomic::{AtomicBool, AtomicU32};
+use crate::hw::cpu::atomic::{AtomicBool, AtomicU64};
 use crate::hw::cq_ring::{CqRing, Cqe};
 use crate::hw::lock::Lock;
+use crate::queue::ledger::SendEntry;
 
 /// The part outside the lock, in the order in which an empty poll needs it.
 #[repr(C)]
@@ -23,8 +24,8 @@ pub struct Common {
     pub is_unsettled: AtomicBool,
     /// Each poll must ring one doorbell at its end, as the stock provider's does.
     pub stock_doorbells: bool,
-    /// The count up to which posters have looked ahead. It means nothing once the head passes it.
-    pub looked_at: AtomicU32,
+    /// The position up to which posters have looked ahead. It means nothing once the head passes it.
+    pub looked_at: AtomicU64,
     pub room: Room,
     pub changes: Lock<Changes>,
 }
@@ -48,7 +49,7 @@ impl Table {
     /// If `cqe` is a success of outstanding sends, lets their poster know. If it is that of an
     /// added signal, it is good for nothing else, and this returns its entry.
     #[inline(always)]
-    pub fn note_finished(&self, cqe: Cqe) -> Option<&crate::queue::ledger::SendEntry> {
+    pub fn note_finished(&self, cqe: Cqe) -> Option<&SendEntry> {
         if !is_success(cqe, RdmaCqeType::REQUESTER) {
             return None;
         }

@@ -102,9 +102,18 @@ impl Room {
     pub fn consume_to(&self, head: Position) {
         // Release: we have finished reading the slots that the NIC may now get back.
         self.head.store(head.0, Release);
-        if self.unreported(head) > self.slack.load(Relaxed) {
-            self.report();
+        self.report_if_due(head);
+    }
+
+    /// Moves the head, unless the NIC would have to hear of that.
+    #[inline(always)]
+    pub fn try_consume_quietly(&self, head: Position) -> Option<()> {
+        if self.is_report_due(head) || self.armings.load(Relaxed) != 0 {
+            unlikely();
+            return None;
         }
+        self.head.store(head.0, Release);
+        Some(())
     }
 
     /// Ends a poll. The NIC raises an event for any CQE that it believes unconsumed.
@@ -115,10 +124,16 @@ impl Room {
         }
     }
 
+    #[inline(always)]
     fn report_if_due(&self, head: Position) {
-        if self.unreported(head) > self.slack.load(Relaxed) {
+        if self.is_report_due(head) {
             self.report();
         }
+    }
+
+    #[inline(always)]
+    fn is_report_due(&self, head: Position) -> bool {
+        self.unreported(head) > self.slack.load(Relaxed)
     }
 
     #[inline(always)]

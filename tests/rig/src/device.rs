@@ -272,6 +272,7 @@ impl Qp {
                 ldpm: (!settings.no_ldpm).then_some(LDPM_LIMIT),
             },
             stock_doorbells,
+            is_extended: true,
             is_counted: false,
         };
 

@@ -24,33 +24,26 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         bug: "a slot is given back before the NIC knows that the CQ has room",
         suites: &[Model, Fuzzer, Loom],
+        // The doorbell waits for the end of the poll.
         edits: &[
+            ["src/queue/cq/room.rs", "Release);\n        self.report_if_due(head);", "Release);"],
             [
                 "src/queue/cq/room.rs",
-                "Release);\n        if self.unreported(head) > self.slack.load(Relaxed) {\n            self.report();\n        }",
-                "Release);",
+                "self.armings.load(Relaxed) != 0 {\n            self.report();",
+                "self.armings.load(Relaxed) != 0 || self.is_report_due(self.head()) {\nself.report();",
             ],
-            ["src/queue/cq/room.rs", "    fn report_if_due(", "    pub fn report_if_due("],
+            ["src/queue/cq/mod.rs", "self.common.room.report_if_armed();\n", ""],
             [
                 "src/queue/cq/mod.rs",
                 "self.fill(&mut poller.reader, completions)",
-                "(self.fill(&mut poller.reader, completions), self.end_poll(poller)).0",
+                "(self.fill(&mut poller.reader, completions), self.common.room.report_if_armed()).0",
             ],
             [
                 "src/queue/cq/mod.rs",
-                "poller: &mut Poller) {\n        if",
-                "poller: &mut Poller) {\n        self.common.room.report_if_due(self.common.room.head());\n        if",
+                "is_unsettled(&self) -> bool {",
+                "is_unsettled(&self) -> bool {\nself.common.room.report_if_armed();",
             ],
-            [
-                "src/queue/cq/look_ahead.rs",
-                "cq.room.consume_to(head);",
-                "cq.room.consume_to(head);\ncq.room.report_if_due(head);",
-            ],
-            [
-                "src/queue/cq/backlog.rs",
-                "self.settle();\n        self.cq.room.report_if_armed();",
-                "self.settle();\nself.cq.room.report_if_due(self.head);\nself.cq.room.report_if_armed();",
-            ],
+            ["src/queue/cq/room.rs", "self.is_report_due(head) || self", "self"],
         ],
     },
     Mutant {
@@ -59,7 +52,7 @@ pub const MUTANTS: &[Mutant] = &[
         edits: &[
             [
                 "src/hw/poll_lock.rs",
-                "    /// Never waits.",
+                "    /// Never waits.\n",
                 "pub fn barge(&self) -> Guard<'_, T> { self.polls.lock() }\n",
             ],
             [
@@ -179,8 +172,8 @@ pub const MUTANTS: &[Mutant] = &[
         suites: &[Model],
         edits: &[[
             "src/queue/cq/room.rs",
-            "Release);\n        if self.unreported(head) > self.slack.load(Relaxed) {",
-            "Release);\n        if self.unreported(head) > self.spare() + self.spare().min(1) {",
+            "self.unreported(head) > self.slack.load(Relaxed)",
+            "self.unreported(head) > self.spare() + self.spare().min(1)",
         ]],
     },
     Mutant {
