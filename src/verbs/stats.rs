@@ -1,22 +1,19 @@
 //! `QEDR_RS_STATS=FILE`: a line of JSON for each process, written when it exits.
 
 use std::ffi::CStr;
-use std::io::Write;
 use std::os::fd::AsRawFd;
-use std::process;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::{process, ptr};
 
 use super::environment::{open_to_append, untrusted_variable, write_line};
 use super::log;
 use crate::error::{Error, Result, require};
 use crate::queue::counts::Count;
 
-/// Absolute, as the program may change its directory, and ending in NUL.
-type Path = [u8; libc::PATH_MAX as usize];
-
-static PATH: OnceLock<Option<Path>> = OnceLock::new();
+/// Absolute, as the program may change its directory.
+static PATH: OnceLock<Option<&CStr>> = OnceLock::new();
 /// The process whose counts these are. A forked child has a copy of its parent's.
 static COUNTING_FOR: AtomicU32 = AtomicU32::new(0);
 
@@ -34,19 +31,26 @@ pub fn start() -> bool {
     path.is_some()
 }
 
-fn absolute(typed: &CStr) -> Result<Path> {
-    let (mut directory, mut path): (Path, Path) = ([0; _], [0; _]);
-    if !typed.to_bytes().starts_with(b"/") {
-        // SAFETY: the buffer comes with its size.
-        let found = unsafe { libc::getcwd(directory.as_mut_ptr().cast(), directory.len()) };
-        require(!found.is_null(), Error::last("cannot find the current directory"))?;
+/// On the heap and never freed, as a thread's stack may have no room for a path.
+fn absolute(typed: &CStr) -> Result<&'static CStr> {
+    let path;
+    // SAFETY: every string ends in NUL. libc allocates both results, and only `directory` is freed.
+    unsafe {
+        if typed.to_bytes().starts_with(b"/") {
+            path = libc::strdup(typed.as_ptr());
+        } else {
+            let directory = libc::getcwd(ptr::null_mut(), 0);
+            require(!directory.is_null(), Error::last("cannot find the current directory"))?;
+            let size = libc::strlen(directory) + 1 + typed.to_bytes_with_nul().len();
+            path = libc::malloc(size).cast::<libc::c_char>();
+            if !path.is_null() {
+                libc::snprintf(path, size, c"%s/%s".as_ptr(), directory, typed.as_ptr());
+            }
+            libc::free(directory.cast());
+        }
+        require(!path.is_null(), Error { errno: libc::ENOMEM, reason: "cannot keep it" })?;
+        Ok(CStr::from_ptr(path))
     }
-    let directory = CStr::from_bytes_until_nul(&directory).unwrap_or_default().to_bytes();
-    let mut rest = &mut path[..];
-    let parts = [directory, b"/", typed.to_bytes_with_nul()];
-    let fits = parts.iter().all(|part| rest.write_all(part).is_ok());
-    require(fits, Error { errno: libc::ENAMETOOLONG, reason: "cannot keep it" })?;
-    Ok(path)
 }
 
 fn complain(path: &CStr, error: &Error) {
@@ -54,8 +58,7 @@ fn complain(path: &CStr, error: &Error) {
 }
 
 pub fn finish() {
-    let path = PATH.get().and_then(Option::as_ref).map(|path| CStr::from_bytes_until_nul(path));
-    if let Some(Ok(path)) = path
+    if let Some(&Some(path)) = PATH.get()
         && COUNTING_FOR.load(Relaxed) == process::id()
         && let Err(error) = append_line(path)
     {
