@@ -119,9 +119,11 @@ stacks! {
 #[ignore = "needs what `cargo xtask test --mpi` installs"]
 fn an_mpi_that_does_not_use_the_nic_still_runs() {
     // The first has been told nothing, and the second may have too old a UCX.
-    for (package, choice) in [("openmpi", OPEN_MPI), ("mpich", "")] {
+    // MPICH 4.0 now and then fails the one-sided part by itself, with no emulator or setting.
+    for (package, choice, parts) in [("openmpi", OPEN_MPI, &PARTS[..]), ("mpich", "", &PARTS[..2])]
+    {
         let mpi = Mpi::from_debian(&format!("plain-{package}"), package, choice);
-        for (part, _) in PARTS {
+        for (part, _) in parts {
             mpi.run(3, part);
         }
     }

@@ -91,6 +91,12 @@ impl Server {
     #[track_caller]
     pub fn serve(self, emulated: &Emulated, line: &str) -> Pair {
         let client = self.start_client(emulated, line).wait();
+        self.finish(client)
+    }
+
+    /// Asserts that both ends pass.
+    #[track_caller]
+    pub fn finish(self, client: Outcome) -> Pair {
         let server_said = format!("--- server\n{}{}", self.run.stdout(), self.run.stderr());
         assert!(client.status.success(), "the client failed\n{client}{server_said}");
         Pair { client: client.passed(), server: self.run.wait().passed() }

@@ -2,19 +2,33 @@
 
 use qedr_tests::Emulated;
 
-use crate::pair::{Pair, on_both_providers};
+use crate::pair::{Pair, Server, on_both_providers};
 
 const ITERATIONS: u64 = 200;
 const VERBS: [&str; 4] = ["send", "write", "read", "atomic"];
 
 on_both_providers!(latency, bandwidth, several_qps, post_lists, srq, events, xrc, rdma_cm);
 
+/// With `-R` the client makes its second connection without waiting for the server to listen, and
+/// crashes if it wins that race.
+#[track_caller]
+fn run_pair(emulated: &Emulated, line: &str) -> Pair {
+    let mut retries = 0..5;
+    loop {
+        let server = Server::start(emulated, line);
+        let client = server.start_client(emulated, &format!("{line} SERVER")).wait();
+        if !client.stderr.contains("RDMA_CM_EVENT_REJECTED; error: 8") || retries.next().is_none() {
+            return server.finish(client);
+        }
+    }
+}
+
 #[track_caller]
 fn perftest(emulated: &Emulated, program: &str, options: &str) -> Pair {
     let size = if program.ends_with("_bw") && program != "atomic_bw" { "-s 5000" } else { "" };
     let port = if options.contains("-R") { "" } else { "-p PORT" };
     let line = format!("ib_{program} -F -n {ITERATIONS} {size} {port} {options}");
-    let pair = Pair::run(emulated, &line, "SERVER");
+    let pair = run_pair(emulated, &line);
     let mut report = pair.client.stdout.lines().skip_while(|line| !line.contains("#iterations"));
     let iterations = report.nth(1).and_then(|row| row.split_whitespace().nth(1)?.parse().ok());
     assert!(iterations >= Some(ITERATIONS), "no result\n{}", pair.client);
