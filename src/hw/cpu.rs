@@ -11,7 +11,7 @@ pub use loom::{hint::spin_loop, sync::atomic};
 #[inline(always)]
 pub fn unlikely() {}
 
-/// An aligned address, so never 0 or 1. No two live threads have the same, but a new thread may get
+/// An aligned address, so not 0 and with two low bits clear. No two live threads have the same, but a new thread may get
 /// an ended one's.
 #[cfg(not(loom))]
 #[inline(always)]

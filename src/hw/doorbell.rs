@@ -72,10 +72,10 @@ enum RecoveryRecord {
 pub struct Doorbell<W: Word> {
     record: NonNull<W::Raw>,
     register: Register<W>,
-    _record: Shared<RecoveryRecord>,
+    owner: Shared<RecoveryRecord>,
 }
 
-// SAFETY: the record has no other owner, and is stored to only through `&mut`.
+// SAFETY: a `Cell` record is stored to only through `&mut`, and a mapped one is the kernel's memory.
 unsafe impl<W: Word> Send for Doorbell<W> {}
 
 impl<W: Word> Doorbell<W> {
@@ -86,7 +86,12 @@ impl<W: Word> Doorbell<W> {
             RecoveryRecord::Mapped(pages) => pages.start().cast(),
             RecoveryRecord::Unread(word) => NonNull::from(word).cast(),
         };
-        Ok(Self { record, register, _record: owner })
+        Ok(Self { record, register, owner })
+    }
+
+    /// A way to put `word` in the record, for whoever cannot have the doorbell.
+    pub fn eraser(&self, word: W) -> RecordEraser<W> {
+        RecordEraser { record: self.owner.clone(), word }
     }
 
     /// Tells the kernel alone.
@@ -116,6 +121,24 @@ impl<W: Word> Doorbell<W> {
         flush_doorbells();
         // Any earlier, the kernel's replay could announce a request whose burst is still to come.
         self.record(word);
+    }
+}
+
+pub struct RecordEraser<W> {
+    record: Shared<RecoveryRecord>,
+    word: W,
+}
+
+// SAFETY: it never touches a `Cell` record.
+unsafe impl<W: Word> Send for RecordEraser<W> {}
+
+impl<W: Word> RecordEraser<W> {
+    pub fn erase(&self) {
+        if let RecoveryRecord::Mapped(pages) = &*self.record {
+            // SAFETY: the start of a page is aligned. It is the kernel's memory, to which we only
+            // ever make single volatile stores.
+            unsafe { pages.start().cast().write_volatile(self.word.raw()) };
+        }
     }
 }
 

@@ -67,11 +67,21 @@ impl LockWord {
 
     #[inline(always)]
     pub fn try_take(&self) -> Option<Held<'_>> {
-        if self.users.0.load(Relaxed) != 0 && self.is_free() {
-            self.holder.store(HELD, Relaxed);
-            return Some(Held(self));
+        if self.users.0.load(Relaxed) != 0
+            && let Some(held) = self.try_take_alone()
+        {
+            return Some(held);
         }
         self.holder.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok().then(|| Held(self))
+    }
+
+    #[inline(always)]
+    fn try_take_alone(&self) -> Option<Held<'_>> {
+        if self.holder.load(Acquire) != FREE {
+            return None;
+        }
+        self.holder.store(HELD, Relaxed);
+        Some(Held(self))
     }
 
     /// Waits for the lock, but gives up on meeting a holder that is `hopeless`.
@@ -103,11 +113,6 @@ impl LockWord {
         }
     }
 
-    #[inline(always)]
-    pub fn is_free(&self) -> bool {
-        self.holder.load(Relaxed) == FREE
-    }
-
     /// For a [`Held`] that was forgotten.
     #[inline(always)]
     pub fn release(&self) {
@@ -124,7 +129,7 @@ impl Drop for Held<'_> {
 
 #[repr(C)]
 pub struct Lock<T> {
-    pub(super) word: LockWord,
+    word: LockWord,
     value: UnsafeCell<T>,
     /// Written on entering and leaving, so that loom reports a race between holders.
     #[cfg(loom)]
@@ -144,19 +149,12 @@ impl<T> Lock<T> {
         }
     }
 
-    /// # Safety
-    /// Nobody else can reach the value while `held` lasts.
+    /// `held` is this lock's own word.
     #[inline(always)]
-    pub(super) unsafe fn guard<'a>(&'a self, held: Held<'a>) -> Guard<'a, T> {
+    fn guard_with<'a>(&'a self, held: Held<'a>) -> Guard<'a, T> {
         #[cfg(loom)]
         self.witness.set(());
         Guard { lock: self, held, value: PhantomData }
-    }
-
-    #[inline(always)]
-    fn guard_with<'a>(&'a self, held: Held<'a>) -> Guard<'a, T> {
-        // SAFETY: every caller has just taken this lock's own word.
-        unsafe { self.guard(held) }
     }
 
     /// For a lock that is never parked.
@@ -168,6 +166,15 @@ impl<T> Lock<T> {
     #[inline(always)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
         Some(self.guard_with(self.word.try_take()?))
+    }
+
+    /// The same with no atomic instruction.
+    ///
+    /// # Safety
+    /// No other thread is taking the lock.
+    #[inline(always)]
+    pub(super) unsafe fn try_lock_alone(&self) -> Option<Guard<'_, T>> {
+        Some(self.guard_with(self.word.try_take_alone()?))
     }
 
     /// `None` if this thread has parked the lock, and so would wait for ever.

@@ -19,7 +19,7 @@ use crate::verbs::context::alloc_context;
 use crate::verbs::kernel::LIBRARY;
 use crate::verbs::log::{self, Level};
 use crate::verbs::outcome::{contain, set_errno};
-use crate::verbs::stats;
+use crate::verbs::{object, stats};
 
 const QLOGIC: u16 = 0x1077;
 const PCI_DEVICES: [u16; 12] = [
@@ -58,6 +58,10 @@ fn register() -> Result<()> {
         let flag = libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr());
         flag.cast::<Flag>().as_ref().inspect(|flag| Users::follow(flag));
     }
+
+    // SAFETY: the handler only counts, and the C library forgets it if this one is unloaded.
+    let status = unsafe { libc::pthread_atfork(None, None, Some(object::count_fork)) };
+    require(status == 0, Error::OUT_OF_MEMORY)?;
 
     let by_driver =
         Match { kind: Match::DRIVER_ID, driver_id: RDMA_DRIVER_QEDR.into(), ..Match::default() };

@@ -14,7 +14,7 @@ pub use super::wqe::SendCaps;
 use super::wqe::Wqe;
 use crate::error::Refusal;
 use crate::hw::cpu::unlikely;
-use crate::hw::doorbell::Doorbell;
+use crate::hw::doorbell::{Doorbell, RecordEraser};
 use crate::hw::heap::{Items, Shared};
 use crate::hw::ring::{Ring, RingWriter};
 use crate::hw::shuffle::Shuffle;
@@ -364,6 +364,10 @@ impl Sender {
         };
         sender.doorbell.record(sender.requests.producer(0));
         sender
+    }
+
+    pub(super) fn record_eraser(&self) -> RecordEraser<RdmaPwmVal16Data> {
+        self.doorbell.eraser(self.requests.producer(0))
     }
 
     /// EDPM does not work in loopback, between two QPs of one port.

@@ -3,12 +3,15 @@
 //! A batch holds the lock for as long as the program likes, so a control verb cannot wait for it.
 //! It leaves orders, which the next poster carries out.
 
+use qedr_hsi::RdmaPwmVal16Data;
+
 use super::batch::Batch;
 use super::ledger::{Ledger, QueueState, SendEntry};
 use super::send::Sender;
 use crate::error::Refusal;
 use crate::hw::cpu::atomic::AtomicBool;
 use crate::hw::cpu::atomic::Ordering::{Relaxed, SeqCst};
+use crate::hw::doorbell::RecordEraser;
 use crate::hw::lock::{Guard, Lock, Users};
 
 /// What the lock guards.
@@ -32,6 +35,7 @@ pub(super) struct Orders {
     must_restart: bool,
     /// The ledger to restart with. Afterwards it is the old one, which a poster may not free.
     ledger: Option<Ledger<SendEntry>>,
+    record: RecordEraser<RdmaPwmVal16Data>,
 }
 
 #[repr(C)]
@@ -43,8 +47,9 @@ pub struct SendQueue {
 
 impl SendQueue {
     pub(super) fn new(sender: Sender, batch: Option<Box<Batch>>, users: Users) -> Self {
-        let state = QueueState::Closed;
-        let orders = Orders { state, is_loopback: false, must_restart: false, ledger: None };
+        let (state, record) = (QueueState::Closed, sender.record_eraser());
+        let orders =
+            Orders { state, is_loopback: false, must_restart: false, ledger: None, record };
         Self {
             has_orders: AtomicBool::new(false),
             poster: Lock::new(Poster { sender, batch }, users),
@@ -97,12 +102,13 @@ impl SendQueue {
         self.has_orders.store(true, SeqCst);
     }
 
-    /// Closes the queue and empties it. That is done at once if it can be, as the kernel may ring
-    /// the recovery record at any time.
+    /// Closes the queue and empties it, at once unless a batch is open.
     pub(super) fn reset(&self, ledger: Ledger<SendEntry>) {
         self.order(|orders| {
             (orders.state, orders.must_restart) = (QueueState::Closed, true);
             orders.ledger = Some(ledger);
+            // The kernel may ring it at any time.
+            orders.record.erase();
         });
         if let Some(mut poster) = self.poster.lock_unless_parked() {
             self.obey(&mut poster);

@@ -6,11 +6,24 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Deref;
 use std::process;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_core_sys::verbs::ibv_context;
 
 use super::outcome::NULL_ARGUMENT;
 use crate::error::{Error, Result, require};
+
+/// How many forks lie between this process and the one that loaded the provider.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+pub const INHERITED: Error =
+    Error { errno: libc::EACCES, reason: "the object is the parent process's" };
+
+/// For `pthread_atfork` to call in each child.
+pub extern "C" fn count_fork() {
+    FORKS.fetch_add(1, Relaxed);
+}
 
 /// Our part of an object.
 pub trait Body: Sized {
@@ -25,6 +38,7 @@ struct Whole<B: Body> {
     header: B::Header,
     body: B,
     creator: u32,
+    forks: u32,
 }
 
 /// A pointer to an object, as an entry point receives it.
@@ -80,8 +94,13 @@ impl<'a, B: Body> Object<'a, B> {
     pub fn not_inherited(self) -> Result<Self> {
         // SAFETY: the object is live, and `finish` wrote the field.
         let creator = unsafe { (*self.0.as_ptr()).creator };
-        let inherited = Error { errno: libc::EACCES, reason: "the object is the parent process's" };
-        require(creator == process::id(), inherited).map(|()| self)
+        require(creator == process::id(), INHERITED).map(|()| self)
+    }
+
+    /// The same with no system call. It misses a fork that went round the C library.
+    pub fn is_inherited(self) -> bool {
+        // SAFETY: the object is live, and `finish` wrote the field.
+        unsafe { (*self.0.as_ptr()).forks != FORKS.load(Relaxed) }
     }
 }
 
@@ -139,6 +158,7 @@ impl<B: Body> Blank<B> {
         unsafe {
             (&raw mut (*whole).body).write(body);
             (&raw mut (*whole).creator).write(process::id());
+            (&raw mut (*whole).forks).write(FORKS.load(Relaxed));
         }
         whole.cast()
     }

@@ -6,7 +6,7 @@ use std::slice;
 
 use rdma_core_sys::verbs::*;
 
-use super::object::Object;
+use super::object::{INHERITED, Object};
 use super::outcome::{UNKNOWN_MASK, refused};
 use super::queues::Cq;
 use crate::error::Error;
@@ -84,6 +84,9 @@ extern "C" fn refuse_poll(error: &Error) -> c_int {
 }
 
 pub extern "C" fn req_notify_cq(cq: Object<Cq>, solicited_only: c_int) -> c_int {
+    if cq.is_inherited() {
+        return refused("ibv_req_notify_cq", INHERITED);
+    }
     cq.queue.arm(solicited_only != 0);
     0
 }

@@ -22,8 +22,17 @@ pub extern "C" fn modify_qp(
     status("ibv_modify_qp", || {
         let (attributes, mask) = (attributes.ok_or(NULL_ARGUMENT)?, mask as u32);
         let context = OpenContext::of(qp.not_inherited()?);
+        // RESET would lose an SRQ's receive that a message is filling. ERR completes it, and the
+        // kernel goes that way itself to destroy a QP.
+        let is_reset = mask == IBV_QP_STATE && attributes.qp_state == IBV_QPS_RESET;
+        let in_error = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() };
+        let enter_error = || tell_kernel(qp, &in_error, mask);
         // iWARP's connection manager changes the state without telling us, so we follow none.
         let Some(pair) = qp.pair().ok().filter(|_| !context.iwarp) else {
+            if is_reset && !context.iwarp {
+                // It is an XRC target, whose state other processes change. RESET refuses this.
+                let _ = enter_error();
+            }
             return tell_kernel(qp, attributes, mask);
         };
         let change = Modification {
@@ -31,15 +40,8 @@ pub extern "C" fn modify_qp(
             is_loopback: (mask & IBV_QP_AV != 0).then(|| is_loopback(context, &attributes.ah_attr)),
         };
         pair.modify(change, |before| {
-            // RESET would lose an SRQ's receive that a message is filling. ERR completes it, and
-            // the kernel goes that way itself to destroy a QP.
-            let is_reset = mask == IBV_QP_STATE && change.state == Some(IBV_QPS_RESET);
             if is_reset && qp.has_srq && matches!(before, IBV_QPS_RTR | IBV_QPS_RTS | IBV_QPS_SQD) {
-                tell_kernel(
-                    qp,
-                    &ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() },
-                    mask,
-                )?;
+                enter_error()?;
             }
             qp.number.modify(qp, before, attributes, mask)
         })
@@ -65,7 +67,7 @@ pub extern "C" fn query_qp(
         let mask = mask & (IBV_QP_RATE_LIMIT - 1) as c_int;
         let mut command = Command::<ib_uverbs_query_qp>::default();
         // SAFETY: the QP is live, and the two structs are ours to fill.
-        qp.number.query(attributes, |attributes| unsafe {
+        qp.not_inherited()?.number.query(attributes, |attributes| unsafe {
             command!(ibv_cmd_query_qp(qp.public(), attributes, mask, initial; command))
         })?;
         // The kernel does not know what our queues hold, and says that every QP signals all.

@@ -99,9 +99,11 @@ fn create(
         }
     } else {
         let mut command = Command::<ib_uverbs_create_srq, _> { driver, ..Default::default() };
-        let (srq, mut wanted) = (blank.public(), ibv_srq_init_attr { srq_context, attr: *attr });
-        // SAFETY: the PD is live, and the header is blank.
-        unsafe { command!(ibv_cmd_create_srq(pd.public(), srq, &mut wanted; command, response)) }?;
+        // libibverbs takes the plain struct's padding for `comp_mask`, so that must be zero.
+        let mut extended = ibv_srq_init_attr_ex { srq_context, attr: *attr, ..Default::default() };
+        let (srq, wanted) = (blank.public(), (&raw mut extended).cast());
+        // SAFETY: the PD is live, the header is blank, and the extended struct starts as the plain.
+        unsafe { command!(ibv_cmd_create_srq(pd.public(), srq, wanted; command, response)) }?;
     }
     // libibverbs sets these for some ways of creating an SRQ, in some releases.
     let public = &mut blank.header().public;

@@ -35,6 +35,7 @@ pub struct Emulated {
     provider: Provider,
     nics: usize,
     flags: Vec<OsString>,
+    tool: Vec<OsString>,
     environment: Vec<(OsString, OsString)>,
     limit: Duration,
     records: bool,
@@ -52,7 +53,15 @@ pub struct Running {
 impl Emulated {
     pub fn new(provider: Provider) -> Self {
         let limit = Duration::from_secs(120);
-        Self { provider, nics: 1, flags: vec![], environment: vec![], limit, records: false }
+        Self {
+            provider,
+            nics: 1,
+            flags: vec![],
+            tool: vec![],
+            environment: vec![],
+            limit,
+            records: false,
+        }
     }
 
     pub fn ours() -> Self {
@@ -73,6 +82,12 @@ impl Emulated {
     pub fn flags(mut self, flags: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         self.flags.extend(flags.into_iter().map(|flag| flag.as_ref().to_owned()));
         self
+    }
+
+    /// Starts the program through another, such as Valgrind.
+    #[must_use]
+    pub fn under(self, tool: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        Self { tool: tool.into_iter().map(|word| word.as_ref().to_owned()).collect(), ..self }
     }
 
     #[must_use]
@@ -115,7 +130,7 @@ impl Emulated {
         if self.records {
             run.arg("--record").arg(scratch.path().join("record"));
         }
-        run.args(&self.flags).arg("--").args(command);
+        run.args(&self.flags).arg("--").args(&self.tool).args(command);
         for name in SETTINGS {
             run.env_remove(name);
         }

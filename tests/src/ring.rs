@@ -90,6 +90,18 @@ impl CqRing {
         Self { _cq: cq.clone(), info: info.unwrap(), produced: 0 }
     }
 
+    /// The count in the last doorbell.
+    pub fn consumed(&self) -> u32 {
+        let record = self.info.record.expect("the kernel has recovery");
+        // SAFETY: `_cq` keeps the record mapped.
+        unsafe { (record as *const RdmaPwmVal32Data).read_volatile() }.value.get()
+    }
+
+    /// How many more CQEs the NIC could write.
+    pub fn known_room(&self) -> u32 {
+        self.info.slots - 1 - (self.produced as u32).wrapping_sub(self.consumed())
+    }
+
     /// A copy of the ring, while the NIC writes nothing.
     pub fn bytes(&self) -> Vec<u8> {
         let qedr_emu_api::RingInfo { address, bytes } = self.info.ring;

@@ -98,9 +98,7 @@ impl ScriptedNic {
 
     /// Must follow each poll, for CQ doorbells to be counted.
     pub fn see_poll(&mut self) {
-        let record = self.cq.info.record.expect("the kernel has recovery");
-        // SAFETY: the record is mapped while the CQ lives.
-        let consumed = unsafe { (record as *const RdmaPwmVal32Data).read_volatile() }.value.get();
+        let consumed = self.cq.consumed();
         self.tally.pcie_writes += u64::from(consumed != self.consumed);
         self.consumed = consumed;
     }
@@ -114,8 +112,7 @@ impl ScriptedNic {
             if queue.unfinished.pop_front().expect("the send was posted") {
                 self.tally.cqes += 1;
                 self.tally.pcie_writes += 1;
-                let waiting = (self.tally.cqes as u32).wrapping_sub(self.consumed);
-                assert!(waiting < self.cq.info.slots, "the CQ overflowed");
+                assert!(self.cq.known_room() > 0, "the CQ overflowed");
                 self.cq.push(queue.cqe.until(queue.finished as u16));
             }
         }

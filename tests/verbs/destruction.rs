@@ -73,3 +73,45 @@ fn a_cq_gets_its_room_back_with_no_poll_and_its_ring_is_not_written() {
         assert_eq!(ids(&poll_all(&a.send_cq, 8)), [99]);
     });
 }
+
+/// Fills a CQ with CQEs of a QP that `end` then destroys, behind 50 that stay, of which it polls one. With no further
+/// poll, the NIC must know that there is room for as many again.
+fn assert_room_comes_back(create_cq: fn(&Host) -> Cq, end: fn(&Cq, Qp)) {
+    let Pair { a, b, link } = Pair::new();
+    let cq = create_cq(&a.host);
+    let (mut ring, dead) = (CqRing::of(&cq), cq.depth() as u16 - 50);
+    let qps = [50, dead].map(|count| {
+        let qp = a.host.pd.create_qp(&QpConfig { send_depth: 1000, ..QpConfig::rc(&cq) }).unwrap();
+        qp.connect(&b.qp.endpoint(&link).unwrap(), &link).unwrap();
+        qp.post_send(&a.sends(0..count.into())).unwrap();
+        (1..=count).for_each(|count| ring.push(Cqe::sends(&qp, count)));
+        qp
+    });
+    let [_staying, doomed] = qps;
+    end(&cq, doomed);
+    assert!(ring.known_room() > dead.into(), "{}", ring.known_room());
+    assert_eq!(ids(&poll_all(&cq, 16)), Vec::from_iter(1..50));
+}
+
+#[test]
+fn a_cq_gets_its_room_back_when_an_open_poll_ends() {
+    inert().test(|| {
+        assert_room_comes_back(
+            |host| host.context.create_cq_ex(600, None).unwrap(),
+            |cq, qp| {
+                let mut qp = Some(qp);
+                cq.poll_each(1, |_| qp = None).unwrap();
+            },
+        );
+    });
+}
+
+#[test]
+fn a_single_threaded_cq_that_another_thread_polled_gets_its_room_back() {
+    inert().test(|| {
+        assert_room_comes_back(
+            |host| host.single_threaded_cq(600),
+            |cq, _doomed| std::thread::scope(|scope| _ = scope.spawn(|| poll(cq, 1))),
+        );
+    });
+}

@@ -42,17 +42,23 @@ fn a_qp_that_never_reached_rts_flushes_each_request_once_and_in_order() {
 
 #[test]
 fn an_srq_keeps_its_depth_when_a_qp_ends_in_the_middle_of_a_message() {
-    for is_destroyed in [false, true] {
+    let transports = [Transport::Srq, Transport::Xrc];
+    for (transport, is_destroyed) in transports.into_iter().flat_map(|it| [(it, false), (it, true)])
+    {
         ours().flags(["--die-after", "10"]).test(|| {
             let hosts = Host::both();
             let link = Link { mtu: IBV_MTU_256, timeout: 31, ..Link::default() };
-            let setup = Setup { depth: 1, link, ..Setup::of(Transport::Srq) };
-            let Pair { a, b: End { memory, recv_cq, srq, qp, .. }, .. } =
-                Pair::between(&hosts, setup);
+            let setup = Setup { depth: 1, link, ..Setup::of(transport) };
+            let pair = Pair::between(&hosts, setup);
+            let remote_srq = pair.remote_srq();
+            let Pair { a, b: End { memory, recv_cq, srq, qp, .. }, .. } = pair;
             let (srq, receive) = (srq.unwrap(), [RecvWr::new(7, [memory.sge(0, End::MEMORY)])]);
             srq.post(&receive).unwrap();
             a.memory.write(0, &vec![1; End::MEMORY]);
-            a.qp.post_send(&[SendWr::new(0, Op::Send, [a.memory.sge(0, End::MEMORY)])]).unwrap();
+            a.qp.post_send(&[
+                SendWr::new(0, Op::Send, [a.memory.sge(0, End::MEMORY)]).to_srq(remote_srq)
+            ])
+            .unwrap();
             // The receiver hears no more after ten packets.
             wait_until(|| !counters().faults.is_empty());
             assert_eq!([memory.read(0, 1), memory.read(End::MEMORY - 1, 1)], [[1], [0]]);
@@ -60,6 +66,9 @@ fn an_srq_keeps_its_depth_when_a_qp_ends_in_the_middle_of_a_message() {
                 drop(qp);
             } else {
                 qp.move_to(IBV_QPS_RESET).unwrap();
+            }
+            // An XRC SRQ's completions are its own, and outlive the QP.
+            if !is_destroyed || transport == Transport::Xrc {
                 assert_eq!(statuses(&take(&recv_cq, 1)), flushed([7]));
             }
             assert_eq!(srq.post(&receive), Ok(()));

@@ -103,3 +103,9 @@ fn other_releases() {
         assert!(loaded.starts_with(&prefix), "{loaded:?} is not in {prefix:?}");
     }
 }
+
+#[test]
+fn no_op_gives_libibverbs_an_uninitialised_value() {
+    let body = Body::new(|()| CHECKS.iter().for_each(|(_, check)| check()));
+    ours().under(["valgrind", "--quiet", "--error-exitcode=9"]).call(&body, ()).value();
+}

@@ -73,9 +73,11 @@ fn control_verbs_return_in_a_child_and_the_parent_carries_on() {
                 code(a.qp.move_to(IBV_QPS_ERR)),
                 code(b.qp.move_to(IBV_QPS_RESET)),
                 code(a.send_cq.resize(10)),
+                code(a.send_cq.arm(false)),
+                code(a.qp.state()),
                 code(srq.modify(ibv_srq_attr::default(), IBV_SRQ_LIMIT)),
             ];
-            assert_eq!(refused, [libc::EACCES; 5]);
+            assert_eq!(refused, [libc::EACCES; 7]);
             // SAFETY: the objects are alive, and the child uses none of them again.
             let kept = unsafe {
                 [
@@ -87,7 +89,7 @@ fn control_verbs_return_in_a_child_and_the_parent_carries_on() {
                 ]
             };
             assert_eq!(kept, [libc::EACCES; 5]);
-            let _ = (a.qp.state(), srq.query(), a.host.context.create_cq(1));
+            let _ = (srq.query(), a.host.context.create_cq(1));
             // SAFETY: the context is open, and this is the child's last use of it.
             assert_eq!(unsafe { (library.ibv_close_device)(a.host.context.raw()) }, 0);
         });

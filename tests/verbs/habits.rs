@@ -242,19 +242,57 @@ fn an_error_is_reported_as_it_would_be_without_added_signals() {
 }
 
 #[test]
-fn a_poster_looks_into_a_single_threaded_cq_only_if_it_is_the_poller() {
+fn another_thread_looks_into_a_single_threaded_cq_only_once_its_poller_knows() {
     inert().test(|| {
         let mut program = usual(Style::SingleThreadedCq);
         program.send(1, true, 1);
-        let cq = &program.cq;
-        assert_eq!(
-            std::thread::scope(|scope| scope.spawn(|| poll(cq, 1)).join().unwrap()).len(),
-            1
-        );
-        (2..=4).for_each(|number| program.send(number, true, number));
-        assert_eq!(program.nic.tally.edpm, 2);
+        for (numbers, bursts) in [(2..=4, 1), (5..=7, 3)] {
+            program.poll();
+            let before = program.nic.tally.edpm;
+            let post = || numbers.for_each(|number| program.send(number, true, number));
+            std::thread::scope(|scope| _ = scope.spawn(post));
+            assert_eq!(program.nic.tally.edpm - before, bursts);
+        }
+    });
+}
+
+#[test]
+fn signals_are_added_again_after_one_event_for_several_armings() {
+    ours().test(|| {
+        for solicited_first in [false, true] {
+            let pair = Pair::new();
+            let a = &pair.a;
+            [solicited_first, false, false].iter().for_each(|only| a.send_cq.arm(*only).unwrap());
+            a.qp.post_send(&[pair.write(0)]).unwrap();
+            assert!(a.channel.event(PATIENCE).unwrap().is_some());
+            take(&a.send_cq, 1);
+            a.qp.post_send(&[pair.write(1).unsignalled()]).unwrap();
+            CqRing::of(&a.send_cq).await_sends(2);
+        }
+    });
+}
+
+#[test]
+fn a_resize_leaves_an_added_signal_its_slot() {
+    inert().test(|| {
+        let mut program = Program::new(Style::Classic, 256, 16);
+        program.send(1, false, 0);
+        assert_eq!(code(program.cq.resize(127)), libc::EOPNOTSUPP);
+        program.cq.resize(126).unwrap();
+        (2..=127).for_each(|number| program.send(number, true, number));
         program.poll();
-        (5..=7).for_each(|number| program.send(number, true, number));
-        assert_eq!(program.nic.tally.edpm, 5);
+        program.cq.resize(127).unwrap();
+    });
+}
+
+#[test]
+fn a_poll_passes_an_added_signal_at_the_same_cost_however_many_sends_are_unsignalled() {
+    inert().test(|| {
+        let [few, many] = [10, 3000].map(|sends| {
+            let mut program = Program::new(Style::Classic, 4096, Habit::DEPTH);
+            (1..=sends).for_each(|number| program.send(number, false, number));
+            instructions_of(|| assert_eq!(poll(&program.cq, 16), []))
+        });
+        assert!(many < 2 * few, "{few} and {many} instructions");
     });
 }

@@ -144,6 +144,28 @@ fn every_arming_arms_while_another_thread_takes_events() {
 }
 
 #[test]
+fn an_arming_survives_the_late_reading_of_an_earlier_event() {
+    ours().flags(["--drop-doorbells", "0.3"]).test(|| {
+        let pair = Pair::new();
+        let (a, mut ring) = (&pair.a, CqRing::of(&pair.a.send_cq));
+        for id in (0..80).step_by(2) {
+            let mut send = |id| {
+                a.qp.post_send(&[pair.write(id)]).unwrap();
+                ring.await_next();
+            };
+            a.send_cq.arm(false).unwrap();
+            send(id);
+            a.send_cq.arm(false).unwrap();
+            assert!(a.channel.event(PATIENCE).unwrap().is_some());
+            poll_all(&a.send_cq, 2);
+            send(id + 1);
+            assert!(a.channel.event(PATIENCE).unwrap().is_some());
+            poll_all(&a.send_cq, 2);
+        }
+    });
+}
+
+#[test]
 fn a_batch_uses_the_room_that_a_poll_makes_meanwhile() {
     ours().test(|| {
         let pair = Pair::with(Setup { depth: 4, ..Setup::modern() });
@@ -178,10 +200,12 @@ fn a_batch_is_refused_if_its_qp_is_reset() {
     ours().test(|| {
         for length in 1..=3 {
             let pair = Pair::with(Setup::modern());
+            Traffic::new(&pair, 21).run(5);
             let mut batch = pair.a.qp.start_batch().unwrap();
             pair.writes(0..length).iter().for_each(|write| batch.push(write));
             [&pair.a, &pair.b].iter().for_each(|end| end.qp.move_to(IBV_QPS_RESET).unwrap());
             pair.connect();
+            assert_eq!(recovery_record(&pair.a.qp), 0);
             assert_eq!(code(batch.complete()), EINVAL);
             Traffic::new(&pair, 21).run(50);
         }

@@ -52,15 +52,32 @@ impl<'a> Pass<'a> {
     /// Takes up to `steps` CQEs and changes, as far as the backlog has room already.
     pub fn set_aside(&mut self, steps: u32) {
         for _ in 0..steps {
-            if !self.has_room() || !self.step() {
+            if !self.step_within_room() {
                 break;
             }
         }
     }
 
+    /// The same, until no change is left.
+    pub fn make_changes(&mut self) {
+        while !self.changes.is_empty() && self.step_within_room() {}
+    }
+
     /// Makes the changes that wait for no CQE.
     pub fn make_due_changes(&mut self) {
-        while (self.has_room() || !self.changes.is_flush_next()) && self.make_due_change() {}
+        while self.make_due_change_within_room() {}
+    }
+
+    fn make_due_change_within_room(&mut self) -> bool {
+        (self.has_room() || !self.changes.is_flush_next()) && self.make_due_change()
+    }
+
+    fn step_within_room(&mut self) -> bool {
+        let Reader { backlog, live_backlog, .. } = &*self.reader;
+        if !self.has_room() && *live_backlog as usize <= backlog.len() / 2 {
+            self.drop_stale();
+        }
+        self.make_due_change_within_room() || self.has_room() && self.step()
     }
 
     /// For a control verb, which may allocate: goes on until `is_done`, or the ring is empty.
@@ -76,10 +93,15 @@ impl<'a> Pass<'a> {
         self.reader.backlog.len() < self.reader.backlog.capacity()
     }
 
-    /// Leaves half of it free, so that the work of this is spread over as many CQEs.
-    fn enlarge_backlog(&mut self) -> bool {
+    fn drop_stale(&mut self) {
         let Reader { table, backlog, .. } = &mut *self.reader;
         backlog.retain(|(place, _)| table.row_mut(*place).is_some_and(|row| !take_stale(row)));
+    }
+
+    /// Leaves half of it free, so that the work of this is spread over as many CQEs.
+    fn enlarge_backlog(&mut self) -> bool {
+        self.drop_stale();
+        let backlog = &mut self.reader.backlog;
         // More than a ring's worth is an overflow, which the NIC should get to report.
         backlog.len() < self.cq.ring.slots() as usize && backlog.try_reserve(backlog.len()).is_ok()
     }
@@ -135,6 +157,12 @@ impl<'a> Pass<'a> {
                         (row.handle, row.qp_num) = (*handle, *qp_num);
                         mem::swap(&mut row.queue, queue);
                     }
+                }
+            }
+            Change::Backlog(longer) => {
+                if longer.capacity() > self.reader.backlog.capacity() {
+                    longer.append(&mut self.reader.backlog);
+                    mem::swap(&mut self.reader.backlog, longer);
                 }
             }
             Change::Flush(place) => {
@@ -204,6 +232,9 @@ impl<'a> Pass<'a> {
 
     /// Tells the NIC what has been consumed, and then the posters.
     pub fn settle(&mut self) {
+        // Before the head moves, or a poll that sees the ring empty could miss the backlog.
+        let is_unsettled = !self.reader.backlog.is_empty() || !self.changes.is_empty();
+        self.cq.is_unsettled.store(is_unsettled, Relaxed);
         let room = &self.cq.room;
         room.set_has_backlog(self.reader.live_backlog > 0);
         room.consume_to(self.head);
@@ -225,9 +256,6 @@ impl Drop for Pass<'_> {
         while self.reader.live_backlog == 0 && !self.reader.backlog.is_empty() {
             self.pop_backlog();
         }
-        // Before the doorbell, or a poll that sees the ring empty could miss the backlog.
-        let is_unsettled = !self.reader.backlog.is_empty() || !self.changes.is_empty();
-        self.cq.is_unsettled.store(is_unsettled, Relaxed);
         self.settle();
         self.cq.room.report_if_armed();
     }

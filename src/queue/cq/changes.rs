@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use super::table::{Handle, Place, Queue, Row};
+use super::table::{Backlog, Handle, Place, Queue, Row};
 use crate::error::{Error, Result};
 
 pub enum Change {
@@ -14,6 +14,8 @@ pub enum Change {
     Grow(Place, Vec<Row>),
     /// Puts a queue in a place, or [`Queue::None`] in place of a retired one.
     Set { place: Place, handle: Handle, qp_num: u32, queue: Queue },
+    /// A longer backlog.
+    Backlog(Backlog),
     /// Flushes a queue that the firmware does not know.
     Flush(Place),
 }
@@ -30,6 +32,7 @@ pub struct Changes {
     indices_made: usize,
     qp_rows: usize,
     xrc_rows: usize,
+    has_left_backlog: bool,
 }
 
 /// A place may need to be filled, flushed, refilled after a RESET, and emptied.
@@ -40,6 +43,7 @@ impl Changes {
         self.pending.is_empty()
     }
 
+    /// It is the one change that needs room in the backlog.
     pub fn is_flush_next(&self) -> bool {
         matches!(self.pending.front(), Some((_, Change::Flush(_))))
     }
@@ -95,6 +99,16 @@ impl Changes {
 
     pub fn push(&mut self, after: Option<u32>, change: Change) {
         self.pending.push_back((after, change));
+    }
+
+    /// Lets a reader that may not allocate set aside `cqes`. Without the memory for that, the CQ gets
+    /// its room back only as it is polled.
+    pub fn leave_backlog(&mut self, cqes: usize) {
+        let mut backlog = Backlog::new();
+        if !self.has_left_backlog && self.make_room().is_ok() && backlog.try_reserve(cqes).is_ok() {
+            self.pending.push_front((None, Change::Backlog(backlog)));
+            self.has_left_backlog = true;
+        }
     }
 
     /// The oldest change, unless it waits for more than `consumed` CQEs.

@@ -10,7 +10,6 @@ mod reader;
 mod room;
 mod table;
 
-use std::collections::VecDeque;
 use std::slice;
 
 use qedr_hsi::RdmaPwmVal32Data;
@@ -65,7 +64,7 @@ pub struct CompletionQueue {
 
 impl CompletionQueue {
     pub fn new(setup: CqSetup) -> Result<Shared<Self>> {
-        let mut backlog = VecDeque::new();
+        let mut backlog = table::Backlog::new();
         backlog.try_reserve_exact(LEAST_BACKLOG)?;
         let reader = Reader { table: Default::default(), backlog, live_backlog: 0 };
         Shared::new(Self {
@@ -99,14 +98,11 @@ impl CompletionQueue {
 
     fn resize_beside(&self, backlog: u32, depth: u32) -> Result<()> {
         let Common { ring, room, .. } = &self.common;
-        let waiting = backlog + ring.written_from(room.head());
+        let waiting = backlog + ring.written_from(room.head()).saturating_sub(room.lent_slots());
         require(waiting <= depth, Error::invalid("more CQEs than that are waiting"))?;
         let spare = (ring.slots() - 1).checked_sub(depth);
         let spare = spare.ok_or(Error::unsupported("a CQ's ring cannot grow"))?;
-        if spare < room.spare() {
-            room.shrink_spare(spare);
-        }
-        Ok(())
+        room.shrink_spare(spare)
     }
 
     /// Takes no lock. Another thread's poll can make it say no too late, never yes too early.
@@ -168,7 +164,7 @@ impl CompletionQueue {
 
     /// Ends an extended poll, during which a control verb may have left a change.
     pub fn end_poll(&self, poller: &mut Poller) {
-        self.set_aside(poller, |changes| !changes.is_empty());
+        Pass::new(&self.common, &mut poller.reader, self.common.changes.lock()).make_changes();
     }
 
     pub fn arm(&self, solicited_only: bool) {
@@ -178,7 +174,7 @@ impl CompletionQueue {
         {
             look_ahead::consume_added_signals(&self.common, &poller.reader.table);
         }
-        self.common.room.arm(solicited_only);
+        self.common.room.arm(solicited_only, &self.common.ring);
     }
 
     /// The NIC has raised an event.
@@ -281,7 +277,15 @@ impl Membership {
         cq.change(&mut cq.common.changes.lock(), had_queue, change);
         if had_queue {
             // Nobody need ever poll for those CQEs, so they must not keep their slots.
-            cq.visit(|pass| pass.set_aside_until(|pass| pass.changes.is_empty()));
+            if cq.visit(|pass| pass.set_aside_until(|pass| pass.changes.is_empty())).is_none() {
+                // Twice the ring, so that at least half of it is stale whenever it is full.
+                let mut changes = cq.common.changes.lock();
+                changes.leave_backlog(2 * cq.common.ring.slots() as usize);
+                cq.common.is_unsettled.store(true, SeqCst);
+                drop(changes);
+                // The poll may have ended before that was there.
+                cq.visit(|pass| pass.make_changes());
+            }
         } else if let Some(mut poller) = cq.poller.try_visit() {
             Pass::new(&cq.common, &mut poller.reader, cq.common.changes.lock()).make_due_changes();
         }

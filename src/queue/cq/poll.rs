@@ -111,23 +111,20 @@ impl<'a, 'o, Slot: WcSlot> Poll<'a, 'o, Slot> {
                 if !is_of(cqe, qp, RdmaCqeType::REQUESTER) {
                     return false;
                 }
-                let (mut last, end) = (count, sq_cons(cqe));
-                let (entry, summary) = loop {
-                    if last == posted as u16 {
-                        return false;
-                    }
-                    let entry = entries.at(last);
-                    let summary = entry.summary();
-                    last = last.wrapping_add(1);
-                    if summary.is_signalled() | summary.holds_slot() {
-                        break (entry, summary);
-                    }
-                    if last == end {
-                        return false;
-                    }
-                };
-                if last != end || !summary.is_signalled() {
+                let end = sq_cons(cqe);
+                let last = end.wrapping_sub(1);
+                let (entry, mut earlier) = (entries.at(last), count);
+                let summary = entry.summary();
+                let is_outstanding = last.wrapping_sub(count) < (posted as u16).wrapping_sub(count);
+                if !is_outstanding || !summary.is_signalled() {
                     return false;
+                }
+                while earlier != last {
+                    let summary = entries.at(earlier).summary();
+                    if summary.is_signalled() | summary.holds_slot() {
+                        return false;
+                    }
+                    earlier = earlier.wrapping_add(1);
                 }
                 slot.fill(sent(entry, summary, IBV_WC_SUCCESS, qp_num));
                 count = end;

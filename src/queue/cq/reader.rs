@@ -1,13 +1,11 @@
 //! A CQ's state: what its lock guards, and what any thread may look at.
 
-use std::collections::VecDeque;
-
 use qedr_hsi::RdmaCqeType;
 
 use super::changes::Changes;
 use super::decode::{is_success, sq_cons};
 use super::room::Room;
-use super::table::{Handle, Place, Table};
+use super::table::{Backlog, Handle, Table};
 use crate::hw::cpu::atomic::Ordering::Relaxed;
 use crate::hw::cpu::atomic::{AtomicBool, AtomicU64};
 use crate::hw::cq_ring::{CqRing, Cqe};
@@ -39,8 +37,8 @@ impl Common {
 
 pub struct Reader {
     pub table: Table,
-    /// CQEs that were taken out of the ring before the program asked for them. They come first.
-    pub backlog: VecDeque<(Place, Cqe)>,
+    /// Polls take from it first.
+    pub backlog: Backlog,
     /// How many of them are of queues that still exist.
     pub live_backlog: u32,
 }

@@ -4,11 +4,13 @@
 //! fewer doorbells. The others are lent to added signals.
 
 use qedr_hsi::{DbAggCmdSel, Le16, RdmaCqAggFlags, RdmaPwmVal32Data, RdmaPwmVal32Params};
+use zerocopy::{FromBytes, IntoBytes, transmute};
 
+use crate::error::{Error, Result, require};
 use crate::hw::cpu::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::hw::cpu::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use crate::hw::cpu::unlikely;
-use crate::hw::cq_ring::Position;
+use crate::hw::cq_ring::{CqRing, Position};
 use crate::hw::doorbell::Doorbell;
 use crate::hw::lock::{Lock, Users};
 
@@ -25,6 +27,8 @@ struct CqDoorbell {
     icid: Le16,
     /// Repeated in each doorbell from arming until the event.
     arm_flags: RdmaCqAggFlags,
+    /// The count in the doorbell of the last arming.
+    armed_at: u32,
 }
 
 impl CqDoorbell {
@@ -39,6 +43,14 @@ impl CqDoorbell {
     }
 }
 
+/// The slots for added signals, and how many times one has been lent.
+#[derive(Clone, Copy, FromBytes, IntoBytes)]
+#[repr(C)]
+struct Loans {
+    slots: u32,
+    lent: u32,
+}
+
 #[repr(C)]
 pub struct Room {
     /// The [`Position`] of the oldest CQE in the ring. Only the holder of the CQ's lock moves it.
@@ -46,14 +58,15 @@ pub struct Room {
     /// The count in the last doorbell.
     reported: AtomicU32,
     slack: AtomicU32,
-    /// Armings less events. An event may be read after the next arming, so only 0 means unarmed.
+    /// Events that are asked for and unread. One may be read after the next arming, so only 0
+    /// means unarmed.
     armings: AtomicU32,
     /// Arming raises an event at once if the NIC knows of an unconsumed CQE. So while the backlog
     /// has any, the NIC hears of one fewer than it could.
     has_backlog: AtomicBool,
-    signal_slots: AtomicU32,
-    /// Of those slots, how many times one has been lent, and returned by a reader.
-    lent: AtomicU32,
+    /// A [`Loans`], in one word so that a resize cannot take a slot that is being lent.
+    loans: AtomicU64,
+    /// How many times a reader has given one back.
     returned: AtomicU32,
     pause: AtomicU32,
     /// Any thread may take events, so even a single-threaded CQ needs this lock.
@@ -62,8 +75,12 @@ pub struct Room {
 
 impl Room {
     pub fn new(spare: u32, icid: u16, doorbell: Doorbell<RdmaPwmVal32Data>) -> Self {
-        let mut doorbell =
-            CqDoorbell { doorbell, icid: icid.into(), arm_flags: RdmaCqAggFlags::default() };
+        let mut doorbell = CqDoorbell {
+            doorbell,
+            icid: icid.into(),
+            arm_flags: RdmaCqAggFlags::default(),
+            armed_at: 0,
+        };
         doorbell.doorbell.record(doorbell.word(0));
         let slack = MOST_SLACK.min(spare / 2);
         Self {
@@ -72,8 +89,7 @@ impl Room {
             slack: AtomicU32::new(slack),
             armings: AtomicU32::new(0),
             has_backlog: AtomicBool::new(false),
-            signal_slots: AtomicU32::new(spare - slack),
-            lent: AtomicU32::new(0),
+            loans: AtomicU64::new(transmute!(Loans { slots: spare - slack, lent: 0 })),
             returned: AtomicU32::new(0),
             pause: AtomicU32::new(0),
             doorbell: Lock::new(doorbell, Users::any_thread()),
@@ -81,14 +97,23 @@ impl Room {
     }
 
     pub fn spare(&self) -> u32 {
-        self.slack.load(Relaxed) + self.signal_slots.load(Relaxed)
+        self.slack.load(Relaxed) + self.loans().slots
     }
 
-    /// Hands all but `spare` slots over to the program.
-    pub fn shrink_spare(&self, spare: u32) {
-        let slack = self.slack.fetch_min(spare / 2, Relaxed).min(spare / 2);
-        self.signal_slots.fetch_min(spare - slack, Relaxed);
+    /// Hands all but `spare` slots over to the program, unless added signals need more.
+    pub fn shrink_spare(&self, spare: u32) -> Result<()> {
+        let (slack, mut kept) = (self.slack.load(Relaxed), 0);
+        if spare >= self.spare() {
+            return Ok(());
+        }
+        let is_shrunk = self.change_loans(|Loans { slots, lent }, in_use| {
+            kept = slots.min(spare - slack.min(spare / 2)).max(in_use);
+            (kept <= spare).then_some(Loans { slots: kept, lent })
+        });
+        require(is_shrunk, Error::unsupported("the CQ's spare slots are in use"))?;
+        self.slack.store(slack.min(spare - kept), Relaxed);
         self.report_if_due(self.head());
+        Ok(())
     }
 
     #[inline(always)]
@@ -167,22 +192,32 @@ impl Room {
         self.reported.store(count, Release);
     }
 
-    pub fn arm(&self, solicited_only: bool) {
+    pub fn arm(&self, solicited_only: bool, ring: &CqRing) {
         if self.has_lent_slots() {
             self.pause.store(PAUSE_AFTER_ARMING, Relaxed);
         }
-        let mut doorbell = self.doorbell.lock();
-        self.armings.store(self.armings.load(Relaxed).saturating_add(1), Relaxed);
-        doorbell.arm_flags =
+        let mut cq = self.doorbell.lock();
+        let (armings, head) = (self.armings.load(Relaxed), self.head());
+        // Armings share one event, unless a CQE has raised it between them.
+        let has_event =
+            cq.arm_flags.arm() && (head.count() != cq.armed_at || ring.is_written(head));
+        self.armings.store(armings.saturating_add(has_event.into()).max(1), Relaxed);
+        cq.arm_flags =
             RdmaCqAggFlags::default().with_arm_se(solicited_only).with_arm(!solicited_only);
-        self.ring(&mut doorbell, self.reportable());
+        let count = self.reportable();
+        cq.armed_at = count;
+        self.ring(&mut cq, count);
     }
 
     /// The NIC has raised an event.
     pub fn disarm(&self) {
-        let mut doorbell = self.doorbell.lock();
-        self.armings.store(self.armings.load(Relaxed).saturating_sub(1), Relaxed);
-        doorbell.arm_flags = RdmaCqAggFlags::default();
+        let mut cq = self.doorbell.lock();
+        let armings = self.armings.load(Relaxed).saturating_sub(1);
+        self.armings.store(armings, Relaxed);
+        // A later arming must stay in the recovery record, in case its doorbell was dropped.
+        if armings == 0 {
+            cq.arm_flags = RdmaCqAggFlags::default();
+        }
     }
 
     /// Whether a send may add a signal, if there is a slot for it.
@@ -199,15 +234,36 @@ impl Room {
 
     #[inline(always)]
     pub fn lend_slot(&self) -> bool {
-        let (returned, slots) = (self.returned.load(Acquire), self.signal_slots.load(Relaxed));
-        let one_more =
-            |lent: u32| (lent.wrapping_sub(returned) < slots).then(|| lent.wrapping_add(1));
-        self.lent.fetch_update(Relaxed, Relaxed, one_more).is_ok()
+        self.change_loans(|Loans { slots, lent }, in_use| {
+            (in_use < slots).then_some(Loans { slots, lent: lent.wrapping_add(1) })
+        })
+    }
+
+    /// `change` is also told how many slots are in use, or more.
+    #[inline(always)]
+    fn change_loans(&self, mut change: impl FnMut(Loans, u32) -> Option<Loans>) -> bool {
+        let returned = self.returned.load(Acquire);
+        let change = |word: u64| {
+            let loans: Loans = transmute!(word);
+            change(loans, loans.lent.wrapping_sub(returned)).map(|loans| transmute!(loans))
+        };
+        self.loans.fetch_update(Relaxed, Relaxed, change).is_ok()
+    }
+
+    #[inline(always)]
+    fn loans(&self) -> Loans {
+        transmute!(self.loans.load(Relaxed))
+    }
+
+    #[inline(always)]
+    pub fn lent_slots(&self) -> u32 {
+        let returned = self.returned.load(Acquire);
+        self.loans().lent.wrapping_sub(returned)
     }
 
     #[inline(always)]
     pub fn has_lent_slots(&self) -> bool {
-        self.lent.load(Relaxed) != self.returned.load(Relaxed)
+        self.lent_slots() != 0
     }
 
     /// For the holder of the CQ's lock.

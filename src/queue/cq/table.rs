@@ -1,5 +1,7 @@
 //! The queues that complete in one CQ, and how a CQE names one. A wild or stale name finds nothing.
 
+use std::collections::VecDeque;
+
 use qedr_hsi::{RdmaCqeCommon, RdmaCqeResponder, RdmaCqeType};
 use zerocopy::transmute;
 
@@ -41,6 +43,9 @@ pub enum Place {
     /// XRC CQEs name their SRQ by its id alone.
     XrcSrq(u16),
 }
+
+/// CQEs that were taken out of the ring before the program asked for them.
+pub type Backlog = VecDeque<(Place, Cqe)>;
 
 #[derive(Clone, Default)]
 pub enum Queue {

@@ -289,9 +289,9 @@ impl World {
                 self.end_poll(cq);
                 self.check_room();
                 let completions = self.sure_cqes(cq);
-                self.cqs[cq].resize(u32::from(depth).max(1), completions);
-                let senders = self.slots.iter_mut().filter(|slot| slot.send_cq == cq);
-                senders.for_each(|slot| slot.qp.sends.forgive_slots());
+                let senders = self.slots.iter().filter(|slot| slot.send_cq == cq);
+                let added = senders.map(|slot| slot.qp.sends.added_signals()).sum();
+                self.cqs[cq].resize(u32::from(depth).max(1), completions, added);
             }
         }
         // A change that an open poll held up is made as that poll goes on.

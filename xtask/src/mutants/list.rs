@@ -53,12 +53,12 @@ pub const MUTANTS: &[Mutant] = &[
             [
                 "src/hw/poll_lock.rs",
                 "    /// Never waits.\n",
-                "pub fn barge(&self) -> Guard<'_, T> { self.polls.lock() }\n",
+                "pub fn barge(&self) -> Guard<'_, T> { self.lock.lock() }\n",
             ],
             [
                 "src/queue/cq/mod.rs",
                 "        if !matches!(self.queue, Queue::None) {",
-                "        if matches!(self.queue, Queue::None) { drop(self.cq.poller.barge()) } else {",
+                "if matches!(self.queue, Queue::None) { drop(self.cq.poller.barge()) } else {",
             ],
         ],
     },
@@ -67,8 +67,8 @@ pub const MUTANTS: &[Mutant] = &[
         suites: &[Loom],
         edits: &[[
             "src/queue/cq/room.rs",
-            "self.ring(&mut doorbell, self.reportable());",
-            "drop(doorbell);\nself.ring(&mut self.doorbell.lock(), self.reportable());",
+            "self.ring(&mut cq, count);",
+            "drop(cq);\nself.ring(&mut self.doorbell.lock(), count);",
         ]],
     },
     Mutant {
@@ -76,8 +76,8 @@ pub const MUTANTS: &[Mutant] = &[
         suites: &[Loom],
         edits: &[[
             "src/hw/poll_lock.rs",
-            "true => self.visit_between_polls(|| self.visit.try_take()),",
-            "true => self.polls.try_lock(),",
+            "if self.may_visit() { self.lock.try_lock() } else { None }",
+            "self.lock.try_lock()",
         ]],
     },
     Mutant {
@@ -100,12 +100,8 @@ pub const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         bug: "a signal is added with no spare slot for it",
-        suites: &[Model],
-        edits: &[[
-            "src/queue/cq/room.rs",
-            "(lent.wrapping_sub(returned) < slots)",
-            "(lent.wrapping_sub(returned) <= slots)",
-        ]],
+        suites: &[Loom],
+        edits: &[["src/queue/cq/room.rs", "(in_use < slots)", "(in_use <= slots)"]],
     },
     Mutant {
         bug: "an LDPM word is not reversed",
@@ -208,7 +204,7 @@ pub const MUTANTS: &[Mutant] = &[
         suites: &[Loom],
         edits: &[[
             "src/hw/poll_lock.rs",
-            "Lock::new(value, pollers)",
+            "Lock::new(value, Users::any_thread())",
             "Lock::new(value, unsafe { Users::one_thread_at_a_time() })",
         ]],
     },

@@ -26,6 +26,10 @@ pub struct ModelCq {
     reported: u32,
     /// The flags that doorbells must carry until the event.
     pub arm_flags: u8,
+    /// Armings less events. While there are any, an event may be an earlier arming's,
+    /// and doorbells may keep the last one's flags.
+    armings: u32,
+    lingering_flags: u8,
     stock_doorbells: bool,
 }
 
@@ -40,6 +44,8 @@ impl ModelCq {
             produced: 0,
             reported: 0,
             arm_flags: 0,
+            armings: 0,
+            lingering_flags: 0,
             stock_doorbells: settings.stock_doorbells,
         }
     }
@@ -74,22 +80,26 @@ impl ModelCq {
     pub fn arm(&mut self, solicited_only: bool, is_waiting: bool) {
         self.real.arm(solicited_only);
         self.arm_flags = if solicited_only { 0x08 } else { 0x10 };
+        (self.armings, self.lingering_flags) = (self.armings + 1, self.arm_flags);
         assert!(self.hear_doorbell(), "arming rings");
         assert!(!is_waiting || self.reported < self.produced, "no event will come");
     }
 
     pub fn event(&mut self) {
         self.real.event();
-        self.arm_flags = 0;
+        (self.arm_flags, self.armings) = (0, self.armings.saturating_sub(1));
+        if self.armings == 0 {
+            self.lingering_flags = 0;
+        }
     }
 
-    /// At least `completions` of the waiting CQEs are real.
-    pub fn resize(&mut self, depth: u32, completions: usize) {
-        let fits = if depth < self.real.slots() { Ok(()) } else { Err(libc::EOPNOTSUPP) };
+    /// At least `completions` of the waiting CQEs are real, and `added` signals may hold slots.
+    pub fn resize(&mut self, depth: u32, completions: usize, added: u32) {
         let outcome = self.real.queue().resize(depth).map_err(|error| error.errno);
         match outcome {
             Err(libc::EINVAL) => assert!((depth as usize) < self.waiting.len()),
-            _ => assert!(outcome == fits && depth as usize >= completions),
+            Err(errno) => assert!(errno == libc::EOPNOTSUPP && depth + added >= self.real.slots()),
+            Ok(()) => assert!(depth < self.real.slots() && (depth + added) as usize >= completions),
         }
         assert!(outcome.is_err() || self.real.queue().depth() >= depth);
     }
@@ -98,7 +108,8 @@ impl ModelCq {
     pub fn hear_doorbell(&mut self) -> bool {
         let Some(word) = self.real.bell.register.take() else { return false };
         let (head, count) = word.split_at(4);
-        assert_eq!(head, [&CQ_ICID.to_le_bytes()[..], &[self.arm_flags, 1]].concat());
+        let flags = if head[2] == self.lingering_flags { head[2] } else { self.arm_flags };
+        assert_eq!(head, [&CQ_ICID.to_le_bytes()[..], &[flags, 1]].concat());
         assert_eq!(self.real.bell.record.all(), word, "the recovery record");
         let count = u32::from_le_bytes(count.try_into().unwrap());
         assert!((self.reported..=self.produced).contains(&count), "a doorbell for {count} CQEs");

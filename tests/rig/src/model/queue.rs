@@ -150,13 +150,10 @@ impl Queue {
         self.outstanding.iter().filter(owed).count() as u32
     }
 
-    /// The program has resized the CQ into those slots.
-    pub fn forgive_slots(&mut self) {
-        for request in &mut self.outstanding {
-            if let Signal::Added { needs_slot } = &mut request.signal {
-                *needs_slot = false;
-            }
-        }
+    /// Those of outstanding requests, for each of which the provider may still keep a slot.
+    pub fn added_signals(&self) -> u32 {
+        let is_added = |request: &&Outstanding| matches!(request.signal, Signal::Added { .. });
+        self.outstanding.iter().filter(is_added).count() as u32
     }
 
     /// Reports requests up to the CQE's count. False if `room` ran out.

@@ -7,27 +7,25 @@ use crate::*;
 /// Whatever `control` does to the CQ and to another QP with a CQE in it, each of the first QP's
 /// requests completes once.
 fn poll_during(cq: Arc<Cq>, poll: fn(&Cq) -> Vec<u64>, control: fn(&Cq, Qp)) {
-    let [qp, other] = [1, 2].map(|number| new_qp(number, 2, &cq, Receiver::None));
+    let [qp, other] = polled_once(&cq, |cq| [1, 2].map(|n| new_qp(n, 2, cq, Receiver::None)));
     assert!(send(&qp, 1) && send(&qp, 2) && send(&other, 9));
-    cq.write(0, cqe(CqeType::Requester, &qp, 1));
-    cq.write(1, cqe(CqeType::Requester, &qp, 2));
-    cq.write(2, cqe(CqeType::Requester, &other, 1));
+    cq.write(1, cqe(CqeType::Requester, &qp, 1));
+    cq.write(2, cqe(CqeType::Requester, &qp, 2));
+    cq.write(3, cqe(CqeType::Requester, &other, 1));
     let theirs = cq.clone();
-    let poller = spawn(move || poll(&theirs));
-    control(&cq, other);
-    assert_eq!([poller.join().unwrap(), poll(&cq), poll(&cq)].concat(), [1, 2]);
+    let first = poll_beside(&cq, poll, move || control(&theirs, other));
+    assert_eq!([first, poll(&cq), poll(&cq)].concat(), [1, 2]);
 }
 
 #[test]
 fn a_refused_qp_changes_nothing() {
     with_each_kind_of_cq(|cq| {
-        let qp = new_qp(1, 2, &cq, Receiver::None);
+        let qp = polled_once(&cq, |cq| new_qp(1, 2, cq, Receiver::None));
         assert!(send(&qp, 1));
-        cq.write(0, cqe(CqeType::Requester, &qp, 1));
+        cq.write(1, cqe(CqeType::Requester, &qp, 1));
         let theirs = cq.clone();
-        let poller = spawn(move || ids(&theirs));
-        cq.fail_to_create_qp(&cq);
-        assert_eq!([poller.join().unwrap(), ids(&cq)], [vec![1], vec![]]);
+        assert_eq!(poll_beside(&cq, ids, move || theirs.fail_to_create_qp(&theirs)), [1]);
+        assert_eq!(ids(&cq), []);
     });
 }
 
@@ -36,6 +34,17 @@ fn a_qp_is_destroyed_or_reset_during_a_poll() {
     with_each_kind_of_cq(|cq| poll_during(cq, ids, |_, other| drop(other)));
     with_each_kind_of_cq(|cq| poll_during(cq, ids_by_extended_poll, |_, other| drop(other)));
     with_each_kind_of_cq(|cq| poll_during(cq, ids, |_, other| other.enter(IBV_QPS_RESET)));
+}
+
+#[test]
+fn a_poll_finds_a_waiting_completion_during_a_resize() {
+    with_each_kind_of_cq(|cq| {
+        let qp = new_qp(1, 1, &cq, Receiver::None);
+        assert!(send(&qp, 1));
+        cq.write(0, cqe(CqeType::Requester, &qp, 1));
+        let theirs = cq.clone();
+        assert_eq!(poll_beside(&cq, ids, move || theirs.queue().resize(100).unwrap()), [1]);
+    });
 }
 
 #[test]

@@ -21,13 +21,12 @@ fn asks_for_cqe(qp: &Qp, index: usize) -> bool {
 #[test]
 fn a_look_ahead_takes_nothing_from_a_poller() {
     with_each_kind_of_cq(|cq| {
-        let qp = bursting_qp(1, &cq);
+        let qp = Arc::new(polled_once(&cq, |cq| bursting_qp(1, cq)));
         assert!(send_inline(&qp, 1, true));
-        cq.write(0, cqe(CqeType::Requester, &qp, 1));
-        let theirs = cq.clone();
-        let poller = spawn(move || ids_by_extended_poll(&theirs));
-        send_inline(&qp, 2, true);
-        assert_eq!([poller.join().unwrap(), ids(&cq)], [vec![1], vec![]]);
+        cq.write(1, cqe(CqeType::Requester, &qp, 1));
+        let theirs = qp.clone();
+        let post = move || _ = send_inline(&theirs, 2, true);
+        assert_eq!([poll_beside(&cq, ids_by_extended_poll, post), ids(&cq)], [vec![1], vec![]]);
     });
 }
 

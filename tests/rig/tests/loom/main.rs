@@ -44,6 +44,27 @@ fn with_each_kind_of_cq(scenario: fn(Arc<Cq>)) {
     }
 }
 
+/// Has this thread poll a stray CQE in slot 0, after which it needs no atomic instruction.
+fn polled_once<T>(cq: &Cq, create: impl FnOnce(&Cq) -> T) -> T {
+    let created = create(cq);
+    cq.write(0, [0; 32]);
+    assert_eq!(ids(cq), []);
+    created
+}
+
+/// Runs `other` in a new thread while this one polls. It created the CQ, so only it can be a poller
+/// that uses the promise of a single-threaded one.
+fn poll_beside(
+    cq: &Cq,
+    poll: fn(&Cq) -> Vec<u64>,
+    other: impl FnOnce() + std::marker::Send + 'static,
+) -> Vec<u64> {
+    let other = spawn(other);
+    let polled = poll(cq);
+    other.join().unwrap();
+    polled
+}
+
 fn new_qp(number: u16, depth: u16, cq: &Cq, receiver: Receiver) -> Qp {
     Qp::new(settings(), QpSpec { number, depth, signal_all: true }, cq, receiver)
 }
