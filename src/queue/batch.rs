@@ -65,20 +65,29 @@ impl Draft {
             .then(|| Request { operation: operation.known_to_be(opcode), ..self.request })
     }
 
-    /// Gives `work` the request, with the commonest shapes as constants.
+    /// Gives `work` the request, if it has one of the commonest shapes, as constants.
+    #[inline(always)]
+    fn encode_common<R>(&self, mut work: impl FnMut(&Request, Payload) -> R) -> Option<R> {
+        let (write, send) = (self.request_if(Opcode::Write), self.request_if(Opcode::Send));
+        let inline = |bytes| Payload::Inline(self.data(bytes));
+        Some(match (write, send, self.length) {
+            (Some(write), _, Length::OneSge) => work(&write, self.one_sge()),
+            (Some(write), _, Length::Inline(bytes)) => work(&write, inline(bytes)),
+            (_, Some(send), Length::OneSge) => work(&send, self.one_sge()),
+            (_, Some(send), Length::Inline(bytes)) => work(&send, inline(bytes)),
+            _ => return None,
+        })
+    }
+
+    /// The same for any shape.
     #[inline(always)]
     fn encode<R>(&self, mut work: impl FnMut(&Request, Payload) -> R) -> R {
-        let (write, send) = (self.request_if(Opcode::Write), self.request_if(Opcode::Send));
-        match (write, send, self.length) {
-            (Some(write), _, Length::OneSge) => work(&write, self.one_sge()),
-            (Some(write), _, Length::Inline(bytes)) => {
-                work(&write, Payload::Inline(self.data(bytes)))
-            }
-            (_, Some(send), Length::OneSge) => work(&send, self.one_sge()),
-            (_, Some(send), Length::Inline(bytes)) => {
-                work(&send, Payload::Inline(self.data(bytes)))
-            }
-            _ => work(&self.request, self.payload()),
+        match self.encode_common(
+            #[inline(always)]
+            |request, payload| work(request, payload),
+        ) {
+            Some(result) => result,
+            None => work(&self.request, self.payload()),
         }
     }
 
@@ -237,6 +246,20 @@ impl Batch {
         if mem::take(&mut self.progress) == Progress::List {
             sender.go_back_to(self.start);
         }
+    }
+
+    /// Ends a batch of one request, if that needs no call. False if it did nothing.
+    #[inline(always)]
+    pub fn try_complete(&mut self, sender: &mut Sender, shuffle: impl Shuffle) -> bool {
+        let is_posted = self.progress == Progress::Lone
+            && self.latest.encode_common(
+                #[inline(always)]
+                |request, payload| sender.try_post_alone(request, payload, shuffle),
+            ) == Some(true);
+        if is_posted {
+            self.progress = Progress::Empty;
+        }
+        is_posted
     }
 
     /// Ends the batch, and posts all of it or nothing.

@@ -150,6 +150,20 @@ pub(super) fn stage_latest(mut open: OpenBatch, shuffle: impl Shuffle) {
     }
 }
 
+/// Ends a batch of one request, if that needs no call. Otherwise it is given back.
+#[inline(always)]
+pub(super) fn try_complete(mut open: OpenBatch, shuffle: impl Shuffle) -> Result<(), OpenBatch> {
+    if let Some((queue, poster)) = open.poster()
+        && !queue.has_orders()
+        && let Some((batch, sender)) = poster.batch()
+        && batch.try_complete(sender, shuffle)
+    {
+        drop(open.end());
+        return Ok(());
+    }
+    Err(open)
+}
+
 #[inline(always)]
 pub(super) fn complete(
     mut open: OpenBatch,

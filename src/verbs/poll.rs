@@ -12,7 +12,7 @@ use super::queues::Cq;
 use crate::error::Error;
 use crate::hw::cpu::unlikely;
 use crate::hw::lock::{Guard, Lock};
-use crate::queue::cq::{CompletionQueue, Poller};
+use crate::queue::cq::{CompletionQueue, Current, Poller};
 
 const NO_ARRAY: Error = Error::invalid("no array to fill");
 const INSIDE_POLL: Error = Error::invalid("this thread has an extended poll open on the CQ");
@@ -110,7 +110,7 @@ impl<'a> OpenPoll<'a> {
     }
 
     #[inline(always)]
-    fn current(&self) -> &ibv_wc {
+    fn current(&self) -> &Current {
         // SAFETY: only an extended poll writes this field, and the one that is open is the caller's.
         unsafe { &(*self.lock().as_ptr()).current }
     }
@@ -140,22 +140,22 @@ pub fn install(cq: &mut ibv_cq_ex) {
             next_poll = next_poll;
             end_poll = end_poll;
             read_opcode = reader!(ibv_wc_opcode, |wc| wc.opcode);
-            read_vendor_err = reader!(u32, |wc| wc.vendor_err);
+            read_vendor_err = reader!(u32, |_wc| 0);
             read_byte_len = reader!(u32, |wc| wc.byte_len);
             read_imm_data = read_imm_data;
             read_qp_num = reader!(u32, |wc| wc.qp_num);
             read_src_qp = reader!(u32, |wc| wc.src_qp);
             read_wc_flags = reader!(u32, |wc| wc.wc_flags);
-            read_slid = reader!(u32, |wc| wc.slid.into());
-            read_sl = reader!(u8, |wc| wc.sl);
-            read_dlid_path_bits = reader!(u8, |wc| wc.dlid_path_bits);
+            read_slid = reader!(u32, |_wc| 0);
+            read_sl = reader!(u8, |_wc| 0);
+            read_dlid_path_bits = reader!(u8, |_wc| 0);
         }
     }
 }
 
 extern "C" fn read_imm_data(poll: OpenPoll) -> u32 {
     // SAFETY: both members of the union are one integer.
-    unsafe { poll.current().__bindgen_anon_1.imm_data }
+    unsafe { poll.current().imm_or_rkey.imm_data }
 }
 
 extern "C" fn start_poll(cq: Object<Cq>, attributes: Option<&ibv_poll_cq_attr>) -> c_int {

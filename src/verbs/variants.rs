@@ -128,6 +128,15 @@ macro_rules! for_cpu {
 
             $(#[$features])?
             extern "C" fn complete(batch: OpenBatch) -> c_int {
+                match batch::try_complete(batch, $shuffle) {
+                    Ok(()) => 0,
+                    Err(batch) => complete_with_calls(batch),
+                }
+            }
+
+            $(#[$features])?
+            #[inline(never)]
+            extern "C" fn complete_with_calls(batch: OpenBatch) -> c_int {
                 batch::complete(batch, $shuffle, |batch| stage_latest(batch))
             }
 

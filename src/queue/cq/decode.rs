@@ -18,10 +18,26 @@ pub trait WcSlot {
     fn fill(&mut self, completion: ibv_wc);
 }
 
-impl WcSlot for ibv_wc {
+/// The completion that an extended poll is at, without the fields that are always zero.
+#[derive(Default)]
+#[repr(C)]
+pub struct Current {
+    pub wr_id: u64,
+    pub status: ibv_wc_status,
+    pub opcode: ibv_wc_opcode,
+    pub byte_len: u32,
+    pub qp_num: u32,
+    pub src_qp: u32,
+    pub wc_flags: u32,
+    pub imm_or_rkey: ibv_wc__bindgen_ty_1,
+}
+
+impl WcSlot for Current {
     #[inline(always)]
     fn fill(&mut self, completion: ibv_wc) {
-        *self = completion;
+        let ibv_wc { wr_id, status, opcode, byte_len, qp_num, src_qp, wc_flags, .. } = completion;
+        let imm_or_rkey = completion.__bindgen_anon_1;
+        *self = Self { wr_id, status, opcode, byte_len, qp_num, src_qp, wc_flags, imm_or_rkey };
     }
 }
 
@@ -55,8 +71,11 @@ impl<Slot: WcSlot> Output<'_, Slot> {
 #[inline(always)]
 pub fn is_success(cqe: Cqe, kind: RdmaCqeType) -> bool {
     let common: RdmaCqeCommon = transmute!(cqe);
-    let bits = |kind| RdmaCqeFlags::default().with_cqe_type(kind).bits();
-    [bits(common.flags.cqe_type()), common.status] == [bits(kind), 0]
+    let word = |kind, status| {
+        u16::from_le_bytes([RdmaCqeFlags::default().with_cqe_type(kind).bits(), status])
+    };
+    let mask = word(RdmaCqeFlags::from_bits(u8::MAX).cqe_type(), u8::MAX);
+    u16::from_le_bytes([common.flags.bits(), common.status]) & mask == word(kind, 0)
 }
 
 /// How many sends a requester's CQE says that the NIC is done with.

@@ -12,8 +12,12 @@ pub const MOST_PER_POST: u32 = 256;
 /// A hint, for which no lock is needed.
 #[inline(always)]
 pub fn has_unseen(cq: &Common) -> bool {
-    let (head, looked_at) = (cq.room.head(), Position(cq.looked_at.load(Relaxed)));
-    cq.ring.is_written(if seen(cq, head, looked_at).is_some() { looked_at } else { head })
+    let head = cq.room.head();
+    if !cq.ring.is_written(head) {
+        return false;
+    }
+    let looked_at = Position(cq.looked_at.load(Relaxed));
+    seen(cq, head, looked_at).is_none() || cq.ring.is_written(looked_at)
 }
 
 /// How many of the ring's CQEs posters have looked at, unless the head has passed them all.

@@ -13,12 +13,11 @@ mod table;
 use std::slice;
 
 use qedr_hsi::RdmaPwmVal32Data;
-use rdma_core_sys::verbs::ibv_wc;
 
 use self::backlog::Pass;
 use self::changes::{Change, Changes};
 use self::decode::Output;
-pub use self::decode::WcSlot;
+pub use self::decode::{Current, WcSlot};
 use self::look_ahead::MOST_PER_POST;
 use self::poll::Poll;
 use self::poll_one::try_poll_one;
@@ -52,8 +51,7 @@ pub struct CqSetup {
 /// What a CQ's lock guards.
 pub struct Poller {
     reader: Reader,
-    /// The completion that an extended poll is at.
-    pub current: ibv_wc,
+    pub current: Current,
 }
 
 #[repr(C)]
@@ -76,7 +74,7 @@ impl CompletionQueue {
                 room: Room::new(setup.spare, setup.icid, setup.doorbell),
                 changes: Lock::new(Changes::default(), Users::any_thread()),
             },
-            poller: PollLock::new(Poller { reader, current: ibv_wc::default() }, setup.pollers),
+            poller: PollLock::new(Poller { reader, current: Current::default() }, setup.pollers),
         })
     }
 

@@ -55,6 +55,8 @@ struct Loans {
 pub struct Room {
     /// The [`Position`] of the oldest CQE in the ring. Only the holder of the CQ's lock moves it.
     head: AtomicU64,
+    /// The count up to which the head may move with no doorbell, as the next three have it.
+    quiet_until: AtomicU32,
     /// The count in the last doorbell.
     reported: AtomicU32,
     slack: AtomicU32,
@@ -85,6 +87,7 @@ impl Room {
         let slack = MOST_SLACK.min(spare / 2);
         Self {
             head: AtomicU64::new(Position::START.0),
+            quiet_until: AtomicU32::new(slack),
             reported: AtomicU32::new(0),
             slack: AtomicU32::new(slack),
             armings: AtomicU32::new(0),
@@ -112,6 +115,7 @@ impl Room {
         });
         require(is_shrunk, Error::unsupported("the CQ's spare slots are in use"))?;
         self.slack.store(slack.min(spare - kept), Relaxed);
+        self.update_quiet(&self.doorbell.lock());
         self.report_if_due(self.head());
         Ok(())
     }
@@ -133,7 +137,7 @@ impl Room {
     /// Moves the head, unless the NIC would have to hear of that.
     #[inline(always)]
     pub fn try_consume_quietly(&self, head: Position) -> Option<()> {
-        if self.is_report_due(head) || self.armings.load(Relaxed) != 0 {
+        if self.quiet_until.load(Acquire).wrapping_sub(head.count()).cast_signed() < 0 {
             unlikely();
             return None;
         }
@@ -190,6 +194,12 @@ impl Room {
         cq.doorbell.ring(cq.word(count));
         // Last, or a poller could count on room that the NIC has not heard of.
         self.reported.store(count, Release);
+        self.update_quiet(cq);
+    }
+
+    fn update_quiet(&self, _locked: &CqDoorbell) {
+        let slack = if self.armings.load(Relaxed) == 0 { self.slack.load(Relaxed) } else { 0 };
+        self.quiet_until.store(self.reported.load(Relaxed).wrapping_add(slack), Release);
     }
 
     pub fn arm(&self, solicited_only: bool, ring: &CqRing) {
@@ -217,6 +227,7 @@ impl Room {
         // A later arming must stay in the recovery record, in case its doorbell was dropped.
         if armings == 0 {
             cq.arm_flags = RdmaCqAggFlags::default();
+            self.update_quiet(&cq);
         }
     }
 

@@ -43,7 +43,11 @@ pub const MUTANTS: &[Mutant] = &[
                 "is_unsettled(&self) -> bool {",
                 "is_unsettled(&self) -> bool {\nself.common.room.report_if_armed();",
             ],
-            ["src/queue/cq/room.rs", "self.is_report_due(head) || self", "self"],
+            [
+                "src/queue/cq/room.rs",
+                "wrapping_sub(head.count()).cast_signed() < 0",
+                "wrapping_sub(head.count()) == 1 << 31",
+            ],
         ],
     },
     Mutant {
