@@ -4,7 +4,7 @@
 use arbitrary::Arbitrary;
 use qedr_rig::device::Settings;
 use qedr_rig::request::{Receive, Send};
-use qedr_rig::step::{Aim, Interface, Step};
+use qedr_rig::step::{Aim, Control, Interface, Step};
 use qedr_rig::wire::Cqe;
 use qedr_rig::world::World;
 
@@ -19,6 +19,10 @@ enum Event {
         room: u8,
         extended: bool,
     },
+    /// An unsignalled one, which may get an added signal.
+    LoneSend(u8),
+    /// Leaves CQEs of a queue that is gone, and a backlog.
+    Restart(u8),
 }
 
 /// Leaves six requests outstanding in each queue of the first CQ.
@@ -45,6 +49,10 @@ libfuzzer_sys::fuzz_target!(|input: (Settings, u8, Vec<Event>)| {
             Event::Aimed(aim, cqe) => Step::Complete(aim, cqe),
             Event::NearMiss(aim, cqe, bit) => Step::Misdirect { aim, cqe, bit },
             Event::Poll { room, extended } => Step::Poll { cq: 0, room, extended },
+            Event::LoneSend(qp) => {
+                Step::Send { qp, interface: Interface::PostSend, requests: vec![Send::default()] }
+            }
+            Event::Restart(qp) => Step::Control(Control::Restart { qp }),
         });
     }
     world.finish();

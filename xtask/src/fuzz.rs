@@ -1,5 +1,6 @@
 //! `cargo xtask fuzz`: the targets in `fuzz/`, under AddressSanitizer.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -9,7 +10,8 @@ use xshell::{Cmd, Shell, cmd};
 use crate::packages;
 
 const CARGO_FUZZ: &str = "cargo-fuzz@^0.13";
-const DECODER: &[&str] = &["src/queue/cq/decode.rs", "src/queue/cq/poll.rs"];
+const DECODER: &[&str] =
+    &["src/queue/cq/decode.rs", "src/queue/cq/poll.rs", "src/queue/cq/poll_one.rs"];
 
 #[derive(clap::Args, Default)]
 pub struct Options {
@@ -77,16 +79,23 @@ fn check_coverage(sh: &Shell, work: PathBuf) -> Result<()> {
         .ignore_stderr()
         .run()?;
     cmd!(sh, "{tools}/bin/llvm-profdata merge {raw} --output {profile}").run()?;
-    let report = cmd!(
-        sh,
-        "{tools}/bin/llvm-cov export --summary-only --instr-profile {profile} {program} {DECODER...}"
-    );
+    let report =
+        cmd!(sh, "{tools}/bin/llvm-cov export --instr-profile {profile} {program} {DECODER...}");
     let report: Value = serde_json::from_str(&report.read()?)?;
-    for kind in ["branches", "regions"] {
-        let totals = &report["data"][0]["totals"][kind];
-        let (covered, count) = (&totals["covered"], &totals["count"]);
-        println!("The decoder: {covered} of {count} {kind}");
-        ensure!(count.as_u64() > Some(0) && covered == count, "the corpus misses some {kind}");
+    let files = report["data"][0]["files"].as_array().context("the report has no files")?;
+    // A generic function is listed once for each type, and a branch counts if any takes it.
+    let mut taken = BTreeMap::new();
+    for (index, file) in files.iter().enumerate() {
+        let branches: Vec<Vec<u64>> = serde_json::from_value(file["branches"].clone())?;
+        for (branch, way) in branches.iter().flat_map(|branch| [(branch, 4), (branch, 5)]) {
+            *taken.entry((index, branch[0], branch[1], way)).or_insert(0) += branch[way];
+        }
     }
+    let covered = taken.values().filter(|times| **times > 0).count();
+    println!("The decoder: {covered} of {} branches", taken.len());
+    ensure!(covered > 0 && covered == taken.len(), "the corpus misses some branches");
+    // The arms of a `match` are regions and not branches. Those of the statuses are in this file.
+    let regions = &files[0]["summary"]["regions"];
+    ensure!(regions["covered"] == regions["count"], "the corpus misses some of {}", DECODER[0]);
     Ok(())
 }
