@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use qedr_tests::{Emulated, Provider, workspace_root};
+use qedr_tests::{Emulated, Provider, unless_stock_crashes, workspace_root};
 
 use crate::pair::searching;
 use crate::utilities::rc_pingpong;
@@ -23,10 +23,12 @@ fn other_releases() {
             let mut options = vec![(64, ""), (4096, "-e")];
             options.extend((provider == Provider::Ours).then_some((64, "-N")));
             for (size, options) in options {
-                let client = rc_pingpong(&emulated, size, options).client;
-                let is_libibverbs =
-                    |line: &str| line.contains(&loaded) && line.ends_with("/libibverbs.so.1");
-                assert!(client.stderr.lines().any(is_libibverbs), "{client}");
+                unless_stock_crashes(|| {
+                    let client = rc_pingpong(&emulated, size, options).client;
+                    let is_libibverbs =
+                        |line: &str| line.contains(&loaded) && line.ends_with("/libibverbs.so.1");
+                    assert!(client.stderr.lines().any(is_libibverbs), "{client}");
+                });
             }
         }
         println!("passed under {}", prefix.display());

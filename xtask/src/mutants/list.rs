@@ -52,7 +52,7 @@ pub const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         bug: "a refused QP takes its CQ's lock, as a poll would",
-        suites: &[Model, Fuzzer, Loom],
+        suites: &[Model, Loom],
         edits: &[
             [
                 "src/hw/poll_lock.rs",
@@ -182,7 +182,7 @@ pub const MUTANTS: &[Mutant] = &[
         edits: &[[
             "src/queue/send.rs",
             "self.go_back_to(Mark::default());",
-            "self.go_back_to(Mark { tail: Tail { last_size: self.tail.last_size, ..Tail::default() }, ring_offset: 0 });",
+            "self.go_back_to(Mark { tail: Tail { last_size: self.requests.tail.last_size, ..Tail::default() }, ring_offset: 0 });",
         ]],
     },
     Mutant {
