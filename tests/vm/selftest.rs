@@ -79,18 +79,19 @@ fn an_eager_overflow_is_caught() {
 
 #[test]
 #[ignore = "needs `cargo xtask test --vm`"]
-fn two_ports_of_a_host_with_default_sysctls_work_by_link_local_gids_alone() {
+fn two_ports_of_a_host_with_default_sysctls_work_by_link_local_gids() {
     let script = r#"
         cd /proc/sys/net/ipv4/conf
         echo 0 | tee */accept_local */arp_ignore > /dev/null
-        "$0" selftest --check edpm --timeout 3 --gid-index 3 && exit 1
+        cat */accept_local */arp_ignore | sort -u >&2
         "$0" selftest --check plain-doorbell,edpm --json"#;
     let program = release_directory().join("qedr-rs");
     let outcome = Guest::new(Provider::Ours, "")
         .run(["sh", "-ec", script, program.to_str().unwrap()])
         .passed();
 
-    assert!(outcome.stderr.contains("cannot exchange a plain SEND (by IPv4 GIDs"), "{outcome}");
+    // IPv4 GIDs are not held to fail: they work if both ports happen to send ARP requests at once.
+    assert!(outcome.stderr.starts_with("0\nTesting"), "{outcome}");
     let link = &serde_json::from_str::<Value>(&outcome.stdout).unwrap()["links"][0];
     assert_eq!(ends(link), ["qedr0, link_local", "qedr1, link_local"]);
     assert_eq!(exceptions(link), [""; 0]);

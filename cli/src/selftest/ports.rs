@@ -76,8 +76,8 @@ impl Port {
 
 /// A pair of GIDs for each kind that both ports have, the likeliest to work first.
 ///
-/// Linux routes between two addresses of one host through loopback, so a port that is given the
-/// other's sends to its own MAC. A link-local address is local only on its own interface.
+/// By default Linux answers no ARP request from one of its own addresses, so a port seldom finds the
+/// other's MAC by IPv4. A link-local address is local only on its own interface.
 pub fn gids_to_try(ports: &[Port; 2], share_a_kernel: bool) -> Result<Vec<[Gid; 2]>> {
     use GidKind::*;
     let [first, second] = ports;
