@@ -1,4 +1,4 @@
-//! Atomics, threads and branch hints. The model checker, loom, replaces the first two.
+//! Atomics, threads and hints. The model checker, loom, replaces the first two.
 
 #[cfg(not(loom))]
 pub use std::{hint::spin_loop, sync::atomic};
@@ -11,8 +11,19 @@ pub use loom::{hint::spin_loop, sync::atomic};
 #[inline(always)]
 pub fn unlikely() {}
 
-/// An aligned address, so not 0 and with two low bits clear. No two live threads have the same, but a new thread may get
-/// an ended one's.
+/// Starts to load a cache line, on x86-64.
+#[inline(always)]
+pub fn prefetch<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch takes any address and changes nothing, and every x86-64 CPU has it.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(_address.cast());
+    }
+}
+
+/// An aligned address, so not 0 and with two low bits clear. No two live threads have the same, but
+/// a new thread may get an ended one's.
 #[cfg(not(loom))]
 #[inline(always)]
 pub fn this_thread() -> usize {

@@ -7,6 +7,7 @@ use qedr_hsi::{DPM_WINDOW_STRIDE, DPM_WINDOW_WORDS, RdmaPwmVal16Data, RdmaPwmVal
 use zerocopy::transmute;
 
 use super::barrier::flush_doorbells;
+use super::cpu::prefetch;
 use super::heap::Shared;
 use super::pages::Pages;
 use super::window::{DoorbellPage, Window};
@@ -92,6 +93,11 @@ impl<W: Word> Doorbell<W> {
     /// A way to put `word` in the record, for whoever cannot have the doorbell.
     pub fn eraser(&self, word: W) -> RecordEraser<W> {
         RecordEraser { record: self.owner.clone(), word }
+    }
+
+    #[inline(always)]
+    pub fn prefetch_record(&self) {
+        prefetch(self.record.as_ptr());
     }
 
     /// Tells the kernel alone.

@@ -2,7 +2,7 @@
 
 use qedr_hsi::ELEMENT_BYTES;
 
-use super::cpu::unlikely;
+use super::cpu::{prefetch, unlikely};
 use super::pages::Pages;
 use crate::error::Result;
 
@@ -40,6 +40,11 @@ impl Ring {
     #[inline(always)]
     pub fn writer(&mut self) -> RingWriter<'_> {
         RingWriter { next: self.next, ring: self }
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        prefetch(self.next);
     }
 
     /// Where the next element goes, in bytes.

@@ -118,6 +118,7 @@ impl Sender {
         payload: Payload,
         shuffle: impl Shuffle,
     ) -> bool {
+        self.prefetch();
         let Ok(wqe) = Wqe::new(request, payload, &self.caps) else { return false };
         let (outstanding, fits) = (self.outstanding(), self.fits_a_burst(&wqe));
         if outstanding >= self.admits
@@ -146,6 +147,7 @@ impl Sender {
         payload: Payload,
         shuffle: impl Shuffle,
     ) -> Result<(), Refusal> {
+        self.prefetch();
         let mut wqe = Wqe::new(request, payload, &self.caps)?;
         let (outstanding, fits) = (self.outstanding(), self.fits_a_burst(&wqe));
         admit(outstanding, self.admits)?;
@@ -164,6 +166,13 @@ impl Sender {
             self.ring_doorbell(|sender| (sender.why_plain(&wqe, is_idle), 1));
         }
         Ok(())
+    }
+
+    /// Among many QPs both are cache misses, and a fence lies between their stores.
+    #[inline(always)]
+    fn prefetch(&self) {
+        self.requests.ring.prefetch();
+        self.doorbell.prefetch_record();
     }
 
     #[inline(always)]
