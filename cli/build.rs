@@ -15,7 +15,12 @@ fn main() {
     }
     let variable = |name| env::var_os(name).expect("cargo sets it");
     let (out, target) = (PathBuf::from(variable("OUT_DIR")), variable("TARGET"));
-    let status = Command::new(variable("CARGO"))
+    let mut cargo = Command::new(variable("CARGO"));
+    // Cargo sets it even when it is empty, which would hide the flags of .cargo/config.toml.
+    if variable("CARGO_ENCODED_RUSTFLAGS").is_empty() {
+        cargo.env_remove("CARGO_ENCODED_RUSTFLAGS");
+    }
+    let status = cargo
         .args(["build", "--release", "--locked", "--lib", "-p", "qedr-provider", "-p", "qedr-emu"])
         .arg("--target")
         .arg(&target)

@@ -32,8 +32,11 @@ pub fn build(sh: &Shell, target: &Path) -> Result<PathBuf> {
     ];
     // Naming the target keeps the flags from build scripts and macros.
     let triple = format!("{cpu}-unknown-linux-gnu");
-    cmd!(sh, "cargo build --release --locked --target {triple} --target-dir {target}")
-        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+    // Given this way they join those of .cargo/config.toml, which a variable would replace.
+    let flags = format!("--config=target.{triple}.rustflags={}", serde_json::to_string(&flags)?);
+    cmd!(sh, "cargo build --release --locked --target {triple} --target-dir {target} {flags}")
+        .env_remove("RUSTFLAGS")
+        .env_remove("CARGO_ENCODED_RUSTFLAGS")
         .run()?;
     Ok(target.join(triple).join("release"))
 }
