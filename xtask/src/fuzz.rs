@@ -39,13 +39,14 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         0 => "-runs=0".into(),
         seconds => format!("-max_total_time={seconds}"),
     };
+    // A replay is too short to repay optimising.
+    let profile = (options.seconds == 0).then_some("--dev");
     for target in if options.targets.is_empty() { &all } else { &options.targets } {
         ensure!(all.contains(target), "there is no target {target:?}, only {}", all.join(", "));
         // New inputs go to the first directory, so the checked-in corpus stays small.
         let found = sh.create_dir(work.join("corpus").join(target))?;
-        let fuzz =
-            cmd!(sh, "cargo fuzz run --target-dir {work} {target} {found} fuzz/corpus/{target}");
-        unstable(fuzz)
+        unstable(cmd!(sh, "cargo fuzz run {profile...} --target-dir {work} {target} {found}"))
+            .arg(format!("fuzz/corpus/{target}"))
             .args(["--", &limit, "-timeout=10", "-len_control=20", "-print_final_stats=1"])
             .run()?;
     }
