@@ -41,6 +41,33 @@ fn a_qp_that_never_reached_rts_flushes_each_request_once_and_in_order() {
 }
 
 #[test]
+fn qps_that_were_flushed_and_destroyed_with_no_poll_use_none_of_their_cqs_room() {
+    inert().test(|| {
+        for receives in [0, 1] {
+            let Pair { a, link, .. } = &Pair::with(Setup { cq_depth: 16, ..Setup::default() });
+            let (cq, mut ring) = (&a.send_cq, CqRing::of(&a.send_cq));
+            let flushed = |_| {
+                let qp = a.host.pd.create_qp(&QpConfig::rc(cq)).unwrap();
+                qp.to_init(link).unwrap();
+                a.receives(0..receives).iter().for_each(|wr| qp.post_recv(&[wr.clone()]).unwrap());
+                qp
+            };
+            let qps = Vec::from_iter((0..300).map(flushed));
+            qps.iter().for_each(|qp| qp.move_to(IBV_QPS_ERR).unwrap());
+            if receives == 0 {
+                cq.resize(cq.depth()).unwrap();
+            }
+            drop(qps);
+            a.qp.post_send(&a.sends(0..cq.depth().into())).unwrap();
+            (1..=cq.depth()).for_each(|count| ring.push(Cqe::sends(&a.qp, count as u16)));
+            a.qp.move_to(IBV_QPS_RESET).unwrap();
+            assert!(ring.known_room() >= cq.depth(), "{}", ring.known_room());
+            assert_eq!(poll_all(cq, 4), []);
+        }
+    });
+}
+
+#[test]
 fn an_srq_keeps_its_depth_when_a_qp_ends_in_the_middle_of_a_message() {
     let transports = [Transport::Srq, Transport::Xrc];
     for (transport, is_destroyed) in transports.into_iter().flat_map(|it| [(it, false), (it, true)])

@@ -101,9 +101,10 @@ impl<'a> Pass<'a> {
     /// Leaves half of it free, so that the work of this is spread over as many CQEs.
     fn enlarge_backlog(&mut self) -> bool {
         self.drop_stale();
-        let backlog = &mut self.reader.backlog;
-        // More than a ring's worth is an overflow, which the NIC should get to report.
-        backlog.len() < self.cq.ring.slots() as usize && backlog.try_reserve(backlog.len()).is_ok()
+        let Reader { table, backlog, .. } = &mut *self.reader;
+        // More than a ring's worth, and a flush for each queue, is an overflow for the NIC to report.
+        let most = self.cq.ring.slots() as usize + table.qps.len();
+        backlog.len() < most && backlog.try_reserve(backlog.len()).is_ok()
     }
 
     /// Makes a change or takes a CQE from the ring. That adds at most one to the backlog.
@@ -276,21 +277,21 @@ fn completed(row: &Row, counts: &Counts) -> u16 {
     counts.completed().wrapping_add(row.withheld as u16)
 }
 
-/// The CQE that the firmware would write, if it knew the queue.
+/// The CQE that the firmware would write, if it knew the queue and anything were outstanding.
 fn flush_cqe(row: &mut Row) -> Option<Cqe> {
     let end = |counts: &Counts| {
         // First, so that a request posted from now on asks for another.
         counts.awaits_flush.swap(false, SeqCst);
-        (counts.posted() as u16).into()
+        counts.oldest().map(|_| (counts.posted() as u16).into())
     };
     match &row.queue {
         Queue::Send(ledger) => Some(transmute!(RdmaCqeRequester {
-            sq_cons: end(ledger),
+            sq_cons: end(ledger)?,
             status: SendStatus::WORK_REQUEST_FLUSHED_ERR,
             ..Default::default()
         })),
         Queue::Receive(ledger) => Some(transmute!(RdmaCqeResponder {
-            rq_cons_or_srq_id: end(ledger),
+            rq_cons_or_srq_id: end(ledger)?,
             flags: RdmaCqeFlags::default().with_cqe_type(RdmaCqeType::RESPONDER_RQ),
             status: ReceiveStatus::WORK_REQUEST_FLUSHED_ERR,
             ..Default::default()
@@ -318,6 +319,10 @@ fn report_sends(
     }
     let count = end.wrapping_sub(start);
     for done in 0..count {
+        // Going on would free unsignalled slots that separate CQEs keep until the next poll.
+        if output.is_full() {
+            return (done, false);
+        }
         // A flush is about every request, and any other error about the last.
         let status = match cqe.status {
             SendStatus::OK => IBV_WC_SUCCESS,
@@ -327,10 +332,8 @@ fn report_sends(
         };
         let entry = entries.at(start.wrapping_add(done));
         let summary = entry.summary();
-        if (summary.is_signalled() || status != IBV_WC_SUCCESS)
-            && !output.push(sent(entry, summary, status, row.qp_num))
-        {
-            return (done, false);
+        if summary.is_signalled() || status != IBV_WC_SUCCESS {
+            output.push(sent(entry, summary, status, row.qp_num));
         }
         *signal_slots += entry.give_up_slot();
     }

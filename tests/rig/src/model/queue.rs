@@ -164,12 +164,12 @@ impl Queue {
         describe: impl Fn(Completion, bool) -> Completion,
     ) -> bool {
         for left in (0..self.covered(cqe).unwrap_or(0)).rev() {
+            if all.len() == room {
+                return false;
+            }
             let oldest = &self.outstanding[0];
             let completion = describe(oldest.completion, left == 0);
             if oldest.signal == Signal::Program || completion.status != IBV_WC_SUCCESS {
-                if all.len() == room {
-                    return false;
-                }
                 all.push(completion);
             }
             self.retire();
