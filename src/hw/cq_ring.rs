@@ -94,7 +94,10 @@ impl CqRing {
 
     /// How many CQEs are written from `position` on. They are in one run, so halving finds its end.
     pub fn written_from(&self, position: Position) -> u32 {
-        let (mut written, mut unwritten) = (0, self.slots());
+        if !self.is_written(position) {
+            return 0;
+        }
+        let (mut written, mut unwritten) = (1, self.slots());
         while written < unwritten {
             let middle = written.midpoint(unwritten);
             match self.is_written(self.advance(position, middle)) {

@@ -109,10 +109,16 @@ impl<W: Word> Doorbell<W> {
 
     #[inline(always)]
     pub fn ring(&mut self, word: W) {
+        self.ring_recording(word, word);
+    }
+
+    /// Rings `word`, and has the kernel ring `record` if the NIC drops doorbells.
+    #[inline(always)]
+    pub fn ring_recording(&mut self, word: W, record: W) {
         // The NIC may read the ring as soon as it hears of it, from us or from the kernel.
         flush_doorbells();
         // Recorded first, a dropped doorbell is recovered however long this thread is preempted.
-        self.record(word);
+        self.record(record);
         self.register.store_and_flush(word);
     }
 

@@ -92,7 +92,7 @@ pub extern "C" fn req_notify_cq(cq: Object<Cq>, solicited_only: c_int) -> c_int 
 }
 
 pub extern "C" fn cq_event(cq: Object<Cq>) {
-    cq.queue.disarm();
+    cq.queue.read_event();
 }
 
 /// A CQ, as the calls after a successful `ibv_start_poll` receive it.

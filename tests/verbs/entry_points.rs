@@ -53,14 +53,12 @@ const CHECKS: [Check; 8] = [
     }),
     ("req_notify_cq cq_event", || {
         let pair = Pair::new();
-        let send =
-            |id| (pair.a.qp.post_send(&[pair.write(id)]), take(&pair.a.send_cq, 1)).0.unwrap();
         pair.a.send_cq.arm(false).unwrap();
-        send(0);
+        pair.a.qp.post_send(&pair.writes(0..2)).unwrap();
         assert!(pair.a.channel.event(PATIENCE).unwrap().is_some());
         // Only a CQ that has heard of its event defers its doorbells again.
         let before = counters().cq_doorbells;
-        send(1);
+        take(&pair.a.send_cq, 2);
         assert_eq!(counters().cq_doorbells, before);
     }),
     ("create_ah destroy_ah", || with_handle(&Host::open(0).pd, |_| {}, || {}).unwrap()),

@@ -144,28 +144,6 @@ fn every_arming_arms_while_another_thread_takes_events() {
 }
 
 #[test]
-fn an_arming_survives_the_late_reading_of_an_earlier_event() {
-    ours().flags(["--drop-doorbells", "0.3"]).test(|| {
-        let pair = Pair::new();
-        let (a, mut ring) = (&pair.a, CqRing::of(&pair.a.send_cq));
-        for id in (0..80).step_by(2) {
-            let mut send = |id| {
-                a.qp.post_send(&[pair.write(id)]).unwrap();
-                ring.await_next();
-            };
-            a.send_cq.arm(false).unwrap();
-            send(id);
-            a.send_cq.arm(false).unwrap();
-            assert!(a.channel.event(PATIENCE).unwrap().is_some());
-            poll_all(&a.send_cq, 2);
-            send(id + 1);
-            assert!(a.channel.event(PATIENCE).unwrap().is_some());
-            poll_all(&a.send_cq, 2);
-        }
-    });
-}
-
-#[test]
 fn a_batch_uses_the_room_that_a_poll_makes_meanwhile() {
     ours().test(|| {
         let pair = Pair::with(Setup { depth: 4, ..Setup::modern() });

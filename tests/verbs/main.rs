@@ -1,6 +1,7 @@
 //! The provider's behaviour through the real libibverbs, on the emulator.
 
 mod address_handles;
+mod arming;
 mod batches;
 mod completions;
 mod counts;

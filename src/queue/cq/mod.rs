@@ -1,5 +1,6 @@
 //! The completion queue, as pollers, posters and control verbs use it.
 
+mod arming;
 mod backlog;
 mod changes;
 mod decode;
@@ -85,21 +86,21 @@ impl CompletionQueue {
 
     /// Makes the depth at least `depth`, out of the spare slots if need be.
     pub fn resize(&self, depth: u32) -> Result<()> {
+        let spare = (self.common.ring.slots() - 1).checked_sub(depth);
+        let spare = spare.ok_or(Error::unsupported("a CQ's ring cannot grow"))?;
         // In the backlog, CQEs can be counted without those of added signals.
         let with_lock = self.visit(|pass| {
             pass.set_aside_until(|_| false);
             pass.settle();
-            self.resize_beside(pass.live_backlog(), depth)
+            self.resize_beside(pass.live_backlog(), spare)
         });
-        with_lock.unwrap_or_else(|| self.resize_beside(0, depth))
+        with_lock.unwrap_or_else(|| self.resize_beside(0, spare))
     }
 
-    fn resize_beside(&self, backlog: u32, depth: u32) -> Result<()> {
+    fn resize_beside(&self, backlog: u32, spare: u32) -> Result<()> {
         let Common { ring, room, .. } = &self.common;
         let waiting = backlog + ring.written_from(room.head()).saturating_sub(room.lent_slots());
-        require(waiting <= depth, Error::invalid("more CQEs than that are waiting"))?;
-        let spare = (ring.slots() - 1).checked_sub(depth);
-        let spare = spare.ok_or(Error::unsupported("a CQ's ring cannot grow"))?;
+        require(waiting + spare < ring.slots(), Error::invalid("more CQEs than that are waiting"))?;
         room.shrink_spare(spare)
     }
 
@@ -175,9 +176,9 @@ impl CompletionQueue {
         self.common.room.arm(solicited_only, &self.common.ring);
     }
 
-    /// The NIC has raised an event.
-    pub fn disarm(&self) {
-        self.common.room.disarm();
+    /// The program has read an event of this CQ's.
+    pub fn read_event(&self) {
+        self.common.room.read_event(&self.common.ring);
     }
 
     /// Whether [`look_ahead`](Self::look_ahead) has anything to find.
@@ -235,11 +236,7 @@ impl CompletionQueue {
     fn change(&self, changes: &mut Changes, is_after_cqes: bool, change: Change) {
         let Common { ring, room, is_unsettled, .. } = &self.common;
         is_unsettled.store(true, SeqCst);
-        let head = room.head();
-        changes.push(
-            is_after_cqes.then(|| head.count().wrapping_add(ring.written_from(head))),
-            change,
-        );
+        changes.push(is_after_cqes.then(|| room.written(ring)), change);
     }
 }
 

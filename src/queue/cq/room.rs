@@ -6,6 +6,7 @@
 use qedr_hsi::{DbAggCmdSel, Le16, RdmaCqAggFlags, RdmaPwmVal32Data, RdmaPwmVal32Params};
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
+use super::arming::Arming;
 use crate::error::{Error, Result, require};
 use crate::hw::cpu::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::hw::cpu::atomic::{AtomicBool, AtomicU32, AtomicU64};
@@ -25,21 +26,19 @@ const PAUSE_AFTER_ARMING: u32 = 256;
 struct CqDoorbell {
     doorbell: Doorbell<RdmaPwmVal32Data>,
     icid: Le16,
-    /// Repeated in each doorbell from arming until the event.
-    arm_flags: RdmaCqAggFlags,
-    /// The count in the doorbell of the last arming.
-    armed_at: u32,
+    arming: Arming,
 }
 
 impl CqDoorbell {
-    fn word(&self, consumed: u32) -> RdmaPwmVal32Data {
+    fn word(&self, consumed: u32, agg_flags: RdmaCqAggFlags) -> RdmaPwmVal32Data {
         let params = RdmaPwmVal32Params::default().with_agg_cmd(DbAggCmdSel::SET);
-        RdmaPwmVal32Data {
-            icid: self.icid,
-            agg_flags: self.arm_flags,
-            params,
-            value: consumed.into(),
-        }
+        RdmaPwmVal32Data { icid: self.icid, agg_flags, params, value: consumed.into() }
+    }
+
+    fn ring(&mut self, consumed: u32) {
+        self.arming.follow(consumed);
+        let word = self.word(consumed, self.arming.doorbell_flags());
+        self.doorbell.ring_recording(word, self.word(consumed, self.arming.record_flags()));
     }
 }
 
@@ -60,9 +59,8 @@ pub struct Room {
     /// The count in the last doorbell.
     reported: AtomicU32,
     slack: AtomicU32,
-    /// Events that are asked for and unread. One may be read after the next arming, so only 0
-    /// means unarmed.
-    armings: AtomicU32,
+    /// Whether an [`Arming`] stands, for those who do not have the doorbell's lock.
+    is_armed: AtomicBool,
     /// Arming raises an event at once if the NIC knows of an unconsumed CQE. So while the backlog
     /// has any, the NIC hears of one fewer than it could.
     has_backlog: AtomicBool,
@@ -77,20 +75,15 @@ pub struct Room {
 
 impl Room {
     pub fn new(spare: u32, icid: u16, doorbell: Doorbell<RdmaPwmVal32Data>) -> Self {
-        let mut doorbell = CqDoorbell {
-            doorbell,
-            icid: icid.into(),
-            arm_flags: RdmaCqAggFlags::default(),
-            armed_at: 0,
-        };
-        doorbell.doorbell.record(doorbell.word(0));
+        let mut doorbell = CqDoorbell { doorbell, icid: icid.into(), arming: Arming::default() };
+        doorbell.doorbell.record(doorbell.word(0, RdmaCqAggFlags::default()));
         let slack = MOST_SLACK.min(spare / 2);
         Self {
             head: AtomicU64::new(Position::START.0),
             quiet_until: AtomicU32::new(slack),
             reported: AtomicU32::new(0),
             slack: AtomicU32::new(slack),
-            armings: AtomicU32::new(0),
+            is_armed: AtomicBool::new(false),
             has_backlog: AtomicBool::new(false),
             loans: AtomicU64::new(transmute!(Loans { slots: spare - slack, lent: 0 })),
             returned: AtomicU32::new(0),
@@ -115,7 +108,7 @@ impl Room {
         });
         require(is_shrunk, Error::unsupported("the CQ's spare slots are in use"))?;
         self.slack.store(slack.min(spare - kept), Relaxed);
-        self.update_quiet(&self.doorbell.lock());
+        self.publish(&self.doorbell.lock());
         self.report_if_due(self.head());
         Ok(())
     }
@@ -148,7 +141,7 @@ impl Room {
     /// Ends a poll. The NIC raises an event for any CQE that it believes unconsumed.
     #[inline(always)]
     pub fn report_if_armed(&self) {
-        if self.armings.load(Relaxed) != 0 {
+        if self.is_armed.load(Relaxed) {
             self.report();
         }
     }
@@ -191,15 +184,29 @@ impl Room {
     }
 
     fn ring(&self, cq: &mut CqDoorbell, count: u32) {
-        cq.doorbell.ring(cq.word(count));
+        cq.ring(count);
         // Last, or a poller could count on room that the NIC has not heard of.
         self.reported.store(count, Release);
-        self.update_quiet(cq);
+        self.publish(cq);
     }
 
-    fn update_quiet(&self, _locked: &CqDoorbell) {
-        let slack = if self.armings.load(Relaxed) == 0 { self.slack.load(Relaxed) } else { 0 };
+    /// Brings up to date what is read without the doorbell's lock.
+    fn publish(&self, cq: &CqDoorbell) {
+        self.is_armed.store(cq.arming.stands(), Relaxed);
+        let slack = if cq.arming.stands() { 0 } else { self.slack.load(Relaxed) };
         self.quiet_until.store(self.reported.load(Relaxed).wrapping_add(slack), Release);
+    }
+
+    /// The count of CQEs that the NIC has written. It needs no lock.
+    pub fn written(&self, ring: &CqRing) -> u32 {
+        loop {
+            let head = self.head();
+            let written = head.count().wrapping_add(ring.written_from(head));
+            // Otherwise a poller has passed them all, and the NIC may have used their slots again.
+            if written.wrapping_sub(self.head().count()).cast_signed() >= 0 {
+                return written;
+            }
+        }
     }
 
     pub fn arm(&self, solicited_only: bool, ring: &CqRing) {
@@ -207,28 +214,16 @@ impl Room {
             self.pause.store(PAUSE_AFTER_ARMING, Relaxed);
         }
         let mut cq = self.doorbell.lock();
-        let (armings, head) = (self.armings.load(Relaxed), self.head());
-        // Armings share one event, unless a CQE has raised it between them.
-        let has_event =
-            cq.arm_flags.arm() && (head.count() != cq.armed_at || ring.is_written(head));
-        self.armings.store(armings.saturating_add(has_event.into()).max(1), Relaxed);
-        cq.arm_flags =
-            RdmaCqAggFlags::default().with_arm_se(solicited_only).with_arm(!solicited_only);
-        let count = self.reportable();
-        cq.armed_at = count;
-        self.ring(&mut cq, count);
+        // Before the head is read: a poll that moves it afterwards must report.
+        self.is_armed.store(true, Relaxed);
+        cq.arming.arm(solicited_only, self.written(ring));
+        self.ring(&mut cq, self.reportable());
     }
 
-    /// The NIC has raised an event.
-    pub fn disarm(&self) {
+    pub fn read_event(&self, ring: &CqRing) {
         let mut cq = self.doorbell.lock();
-        let armings = self.armings.load(Relaxed).saturating_sub(1);
-        self.armings.store(armings, Relaxed);
-        // A later arming must stay in the recovery record, in case its doorbell was dropped.
-        if armings == 0 {
-            cq.arm_flags = RdmaCqAggFlags::default();
-            self.update_quiet(&cq);
-        }
+        cq.arming.read_event(self.written(ring));
+        self.publish(&cq);
     }
 
     /// Whether a send may add a signal, if there is a slot for it.
@@ -240,7 +235,7 @@ impl Room {
             // Posters may race here, which only lengthens the pause.
             self.pause.store(pause - 1, Relaxed);
         }
-        pause == 0 && self.armings.load(Relaxed) == 0
+        pause == 0 && !self.is_armed.load(Relaxed)
     }
 
     #[inline(always)]

@@ -198,7 +198,7 @@ impl World {
                 slot.qp.sends.show(&waiting.cqe, false);
             }
         }
-        let state = CqState { is_armed: cq.arm_flags != 0, is_being_polled: cq.is_open };
+        let state = CqState { is_armed: cq.is_armed(), is_being_polled: cq.is_open };
         (&mut self.slot(qp).qp, state)
     }
 

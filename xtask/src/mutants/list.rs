@@ -29,8 +29,8 @@ pub const MUTANTS: &[Mutant] = &[
             ["src/queue/cq/room.rs", "Release);\n        self.report_if_due(head);", "Release);"],
             [
                 "src/queue/cq/room.rs",
-                "self.armings.load(Relaxed) != 0 {\n            self.report();",
-                "self.armings.load(Relaxed) != 0 || self.is_report_due(self.head()) {\nself.report();",
+                "self.is_armed.load(Relaxed) {\n            self.report();",
+                "self.is_armed.load(Relaxed) || self.is_report_due(self.head()) {\nself.report();",
             ],
             ["src/queue/cq/mod.rs", "self.common.room.report_if_armed();\n", ""],
             [
@@ -71,8 +71,8 @@ pub const MUTANTS: &[Mutant] = &[
         suites: &[Loom],
         edits: &[[
             "src/queue/cq/room.rs",
-            "self.ring(&mut cq, count);",
-            "drop(cq);\nself.ring(&mut self.doorbell.lock(), count);",
+            "self.ring(&mut cq, self.reportable());",
+            "drop(cq);\nself.ring(&mut self.doorbell.lock(), self.reportable());",
         ]],
     },
     Mutant {
@@ -98,9 +98,19 @@ pub const MUTANTS: &[Mutant] = &[
         suites: &[Model],
         edits: &[[
             "src/queue/cq/room.rs",
-            "pause == 0 && self.armings.load(Relaxed) == 0",
+            "pause == 0 && !self.is_armed.load(Relaxed)",
             "pause == 0",
         ]],
+    },
+    Mutant {
+        bug: "an earlier arming's event ends a later arming",
+        suites: &[Model],
+        edits: &[["src/queue/cq/arming.rs", "cast_signed() <= 0", "cast_signed() < 0"]],
+    },
+    Mutant {
+        bug: "a solicited-only arming takes a wider one out of the recovery record",
+        suites: &[Model],
+        edits: &[["src/queue/cq/arming.rs", "if !self.standing.arm() {", "{"]],
     },
     Mutant {
         bug: "a signal is added with no spare slot for it",

@@ -25,11 +25,11 @@ pub struct ModelCq {
     /// The count in the last doorbell.
     reported: u32,
     /// The flags that doorbells must carry until the event.
-    pub arm_flags: u8,
-    /// Armings less events. While there are any, an event may be an earlier arming's,
-    /// and doorbells may keep the last one's flags.
-    armings: u32,
-    lingering_flags: u8,
+    arm_flags: u8,
+    /// The widest of the armings that the NIC may hold. A record must bring it back.
+    held_flags: u8,
+    /// A CQE has come since the NIC last heard the flags. Until then an event is an earlier one's.
+    is_answered: bool,
     stock_doorbells: bool,
 }
 
@@ -44,8 +44,8 @@ impl ModelCq {
             produced: 0,
             reported: 0,
             arm_flags: 0,
-            armings: 0,
-            lingering_flags: 0,
+            held_flags: 0,
+            is_answered: false,
             stock_doorbells: settings.stock_doorbells,
         }
     }
@@ -60,7 +60,7 @@ impl ModelCq {
         assert!(self.produced - self.reported < self.real.slots() - 1, "the CQ overran");
         self.store(self.produced, cqe);
         self.waiting.push_back(Waiting { cqe, position: self.produced, is_extra });
-        self.produced += 1;
+        (self.produced, self.is_answered) = (self.produced + 1, true);
     }
 
     /// The flush of a queue that the NIC does not know, which takes no slot.
@@ -79,18 +79,23 @@ impl ModelCq {
     /// With a completion `is_waiting`, the NIC must know of a CQE to raise the event for.
     pub fn arm(&mut self, solicited_only: bool, is_waiting: bool) {
         self.real.arm(solicited_only);
+        let earlier = if self.is_armed() { self.held_flags } else { 0 };
         self.arm_flags = if solicited_only { 0x08 } else { 0x10 };
-        (self.armings, self.lingering_flags) = (self.armings + 1, self.arm_flags);
+        (self.held_flags, self.is_answered) = (earlier.max(self.arm_flags), false);
         assert!(self.hear_doorbell(), "arming rings");
         assert!(!is_waiting || self.reported < self.produced, "no event will come");
     }
 
     pub fn event(&mut self) {
         self.real.event();
-        (self.arm_flags, self.armings) = (0, self.armings.saturating_sub(1));
-        if self.armings == 0 {
-            self.lingering_flags = 0;
+        self.arm_flags = 0;
+        if self.is_answered {
+            self.held_flags = 0;
         }
+    }
+
+    pub fn is_armed(&self) -> bool {
+        self.arm_flags != 0 || self.held_flags != 0 && !self.is_answered
     }
 
     /// At least `completions` of the waiting CQEs are real, and `added` signals may hold slots.
@@ -108,10 +113,14 @@ impl ModelCq {
     pub fn hear_doorbell(&mut self) -> bool {
         let Some(word) = self.real.bell.register.take() else { return false };
         let (head, count) = word.split_at(4);
-        let flags = if head[2] == self.lingering_flags { head[2] } else { self.arm_flags };
-        assert_eq!(head, [&CQ_ICID.to_le_bytes()[..], &[flags, 1]].concat());
-        assert_eq!(self.real.bell.record.all(), word, "the recovery record");
+        assert_eq!(head, [&CQ_ICID.to_le_bytes()[..], &[self.arm_flags, 1]].concat());
+        let mut record = self.real.bell.record.all();
+        let recorded_flags = std::mem::replace(&mut record[2], self.arm_flags);
+        assert_eq!(record, word, "the recovery record");
+        assert!(!self.is_armed() || recorded_flags >= self.held_flags, "the record lost an arming");
+        assert!(self.held_flags != 0 || recorded_flags == 0, "the record kept a spent arming");
         let count = u32::from_le_bytes(count.try_into().unwrap());
+        self.is_answered &= self.arm_flags == 0 || count != self.produced;
         assert!((self.reported..=self.produced).contains(&count), "a doorbell for {count} CQEs");
         // These slots are the NIC's again, so the provider must have what it needs of them.
         (self.reported..count).for_each(|position| self.store(position, Cqe::default()));
@@ -126,7 +135,7 @@ impl ModelCq {
         assert!(room >= self.promised_room() + owed, "the NIC knows of room for only {room} CQEs");
         // The NIC raises an event for any CQE that it believes unconsumed.
         let polled = self.waiting.front().map_or(self.produced, |oldest| oldest.position);
-        assert!(self.reported >= polled || self.arm_flags == 0 && !self.stock_doorbells);
+        assert!(self.reported >= polled || !self.is_armed() && !self.stock_doorbells);
     }
 }
 

@@ -1,0 +1,108 @@
+//! Armings that share an event, or that come before an earlier one's event is read.
+
+use crate::support::*;
+
+fn await_event(pair: &Pair) {
+    assert!(pair.a.channel.event(PATIENCE).unwrap().is_some(), "no event came");
+}
+
+fn assert_no_event(pair: &Pair) {
+    assert_eq!(pair.a.channel.event(A_MOMENT / 25).unwrap(), None);
+}
+
+/// Has the peer send a message, and waits for its CQE without polling.
+fn receive(pair: &Pair, ring: &mut CqRing, flags: u32) {
+    pair.a.post_recv(&pair.a.receives([0])).unwrap();
+    pair.b.qp.post_send(&[pair.b.send(0).with(flags)]).unwrap();
+    take(&pair.b.send_cq, 1);
+    ring.await_next();
+}
+
+/// One end's sends and receives complete in one CQ.
+fn pair_with_one_cq() -> (Pair, CqRing) {
+    let mut pair = Pair::in_reset(&Host::both(), Setup::default());
+    pair.a.qp = pair.a.host.pd.create_qp(&QpConfig::rc(&pair.a.send_cq)).unwrap();
+    pair.connect();
+    let ring = CqRing::of(&pair.a.send_cq);
+    (pair, ring)
+}
+
+#[test]
+fn a_loop_that_armed_twice_for_each_event_leaves_its_cq_unarmed() {
+    ours().test(|| {
+        let pair = Pair::new();
+        let a = &pair.a;
+        a.send_cq.arm(false).unwrap();
+        for is_last in [false, false, false, true] {
+            a.qp.post_send(&[pair.write(0)]).unwrap();
+            await_event(&pair);
+            for _ in (0..2).filter(|_| !is_last) {
+                a.send_cq.arm(false).unwrap();
+                poll_all(&a.send_cq, 2);
+            }
+        }
+        let before = counters().edpm;
+        for id in 1..=20 {
+            poll_all(&a.send_cq, 2);
+            let write = pair.write(id).inline();
+            a.qp.post_send(&[if id % 5 == 0 { write } else { write.unsignalled() }]).unwrap();
+            wait_until(|| counters().cqes == 4 + id);
+        }
+        assert_eq!(counters().edpm - before, 20);
+        assert_no_event(&pair);
+    });
+}
+
+#[test]
+fn no_signal_is_added_after_an_arming_that_an_earlier_event_follows() {
+    ours().test(|| {
+        for first_is_solicited in [false, true] {
+            let (pair, mut ring) = pair_with_one_cq();
+            let a = &pair.a;
+            a.send_cq.arm(first_is_solicited).unwrap();
+            receive(&pair, &mut ring, IBV_SEND_SOLICITED);
+            a.send_cq.arm(false).unwrap();
+            await_event(&pair);
+            take(&a.send_cq, 1);
+            a.qp.post_send(&[pair.write(1).inline().unsignalled()]).unwrap();
+            assert_no_event(&pair);
+            a.qp.post_send(&[pair.write(2)]).unwrap();
+            await_event(&pair);
+            assert_eq!(ids(&poll_all(&a.send_cq, 2)), [2]);
+        }
+    });
+}
+
+#[test]
+fn a_dropped_arming_survives_the_late_reading_of_an_earlier_event() {
+    ours().flags(["--drop-doorbells", "0.3"]).test(|| {
+        for solicited_only in [false, true] {
+            let (pair, mut ring) = pair_with_one_cq();
+            let cq = &pair.a.send_cq;
+            for _ in 0..40 {
+                cq.arm(solicited_only).unwrap();
+                receive(&pair, &mut ring, IBV_SEND_SOLICITED);
+                cq.arm(solicited_only).unwrap();
+                await_event(&pair);
+                take(cq, 1);
+                receive(&pair, &mut ring, IBV_SEND_SOLICITED);
+                await_event(&pair);
+                take(cq, 1);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_dropped_arming_survives_a_narrower_one() {
+    ours().flags(["--drop-doorbells", "0.3"]).test(|| {
+        let (pair, mut ring) = pair_with_one_cq();
+        let cq = &pair.a.send_cq;
+        for _ in 0..40 {
+            [false, true].iter().for_each(|solicited_only| cq.arm(*solicited_only).unwrap());
+            receive(&pair, &mut ring, 0);
+            await_event(&pair);
+            take(cq, 1);
+        }
+    });
+}
