@@ -106,3 +106,20 @@ fn a_dropped_arming_survives_a_narrower_one() {
         }
     });
 }
+
+#[test]
+fn a_dropped_arming_finds_a_solicited_cqe_that_a_control_verb_set_aside() {
+    ours().flags(["--drop-doorbells", "0.3"]).test(|| {
+        for _ in 0..30 {
+            let (pair, mut ring) = pair_with_one_cq();
+            let (a, b) = (&pair.a, &pair.b);
+            let idle = a.host.pd.create_qp(&QpConfig::rc(&a.send_cq)).unwrap();
+            a.post_recv(&a.receives(0..2)).unwrap();
+            a.send_cq.arm(true).unwrap();
+            b.qp.post_send(&[b.send(1).with(IBV_SEND_SOLICITED), b.send(2)]).unwrap();
+            (0..2).for_each(|_| _ = ring.await_next());
+            drop(idle);
+            await_event(&pair);
+        }
+    });
+}

@@ -12,8 +12,8 @@ pub struct Arming {
     repeated: RdmaCqAggFlags,
     /// Those of the widest arming that stands.
     standing: RdmaCqAggFlags,
-    /// How many CQEs the NIC had written when it last heard the flags, or fewer.
-    heard_at: u32,
+    /// How many CQEs the NIC had written when it last heard the flags. A poll does not find out.
+    heard_at: Option<u32>,
 }
 
 impl Arming {
@@ -25,36 +25,42 @@ impl Arming {
         self.repeated
     }
 
-    /// The recovery record keeps an arming while it stands, in case its doorbell was dropped.
-    pub fn record_flags(&self) -> RdmaCqAggFlags {
-        self.standing
+    /// The recovery record keeps an arming while it stands, in case its doorbell was dropped. A
+    /// solicited CQE may be in the backlog, where the NIC takes it for consumed, so then any counts.
+    pub fn record_flags(&self, has_backlog: bool) -> RdmaCqAggFlags {
+        if has_backlog && self.stands() { flags(false) } else { self.standing }
     }
 
     pub fn arm(&mut self, solicited_only: bool, written: u32) {
-        self.repeated =
-            RdmaCqAggFlags::default().with_arm_se(solicited_only).with_arm(!solicited_only);
+        (self.repeated, self.heard_at) = (flags(solicited_only), Some(written));
         if !self.standing.arm() {
             self.standing = self.repeated;
         }
-        self.heard_at = written;
+    }
+
+    /// Comes before a doorbell that only reports `consumed` CQEs.
+    pub fn report(&mut self, consumed: u32) {
+        if is_set(self.repeated) {
+            self.heard_at = None;
+        } else {
+            self.end_if_answered(consumed);
+        }
     }
 
     pub fn read_event(&mut self, written: u32) {
         self.repeated = RdmaCqAggFlags::default();
-        self.follow(written);
+        self.end_if_answered(written);
     }
 
-    /// Comes before each doorbell. The NIC has written at least `written` CQEs.
-    pub fn follow(&mut self, written: u32) {
-        if written.wrapping_sub(self.heard_at).cast_signed() <= 0 {
-            return;
-        }
-        if is_set(self.repeated) {
-            self.heard_at = written;
-        } else {
+    fn end_if_answered(&mut self, written: u32) {
+        if written.wrapping_sub(*self.heard_at.get_or_insert(written)).cast_signed() > 0 {
             self.standing = RdmaCqAggFlags::default();
         }
     }
+}
+
+fn flags(solicited_only: bool) -> RdmaCqAggFlags {
+    RdmaCqAggFlags::default().with_arm_se(solicited_only).with_arm(!solicited_only)
 }
 
 fn is_set(flags: RdmaCqAggFlags) -> bool {

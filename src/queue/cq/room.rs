@@ -34,12 +34,6 @@ impl CqDoorbell {
         let params = RdmaPwmVal32Params::default().with_agg_cmd(DbAggCmdSel::SET);
         RdmaPwmVal32Data { icid: self.icid, agg_flags, params, value: consumed.into() }
     }
-
-    fn ring(&mut self, consumed: u32) {
-        self.arming.follow(consumed);
-        let word = self.word(consumed, self.arming.doorbell_flags());
-        self.doorbell.ring_recording(word, self.word(consumed, self.arming.record_flags()));
-    }
 }
 
 /// The slots for added signals, and how many times one has been lent.
@@ -173,6 +167,7 @@ impl Room {
         let mut doorbell = self.doorbell.lock();
         let count = self.reportable();
         if count != self.reported.load(Relaxed) {
+            doorbell.arming.report(count);
             self.ring(&mut doorbell, count);
         }
     }
@@ -184,10 +179,15 @@ impl Room {
     }
 
     fn ring(&self, cq: &mut CqDoorbell, count: u32) {
-        cq.ring(count);
+        let (word, record) = (cq.word(count, cq.arming.doorbell_flags()), self.record(cq, count));
+        cq.doorbell.ring_recording(word, record);
         // Last, or a poller could count on room that the NIC has not heard of.
         self.reported.store(count, Release);
         self.publish(cq);
+    }
+
+    fn record(&self, cq: &CqDoorbell, count: u32) -> RdmaPwmVal32Data {
+        cq.word(count, cq.arming.record_flags(self.has_backlog.load(Relaxed)))
     }
 
     /// Brings up to date what is read without the doorbell's lock.
@@ -223,6 +223,9 @@ impl Room {
     pub fn read_event(&self, ring: &CqRing) {
         let mut cq = self.doorbell.lock();
         cq.arming.read_event(self.written(ring));
+        // The next doorbell may be far off, and until then each recovery would arm the CQ again.
+        let record = self.record(&cq, self.reported.load(Relaxed));
+        cq.doorbell.record(record);
         self.publish(&cq);
     }
 

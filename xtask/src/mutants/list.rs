@@ -105,7 +105,7 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         bug: "an earlier arming's event ends a later arming",
         suites: &[Model],
-        edits: &[["src/queue/cq/arming.rs", "cast_signed() <= 0", "cast_signed() < 0"]],
+        edits: &[["src/queue/cq/arming.rs", "cast_signed() > 0", "cast_signed() >= 0"]],
     },
     Mutant {
         bug: "a solicited-only arming takes a wider one out of the recovery record",

@@ -30,6 +30,8 @@ pub struct ModelCq {
     held_flags: u8,
     /// A CQE has come since the NIC last heard the flags. Until then an event is an earlier one's.
     is_answered: bool,
+    /// A doorbell has repeated them, after which the provider may wait for a later CQE.
+    was_repeated: bool,
     stock_doorbells: bool,
 }
 
@@ -46,6 +48,7 @@ impl ModelCq {
             arm_flags: 0,
             held_flags: 0,
             is_answered: false,
+            was_repeated: false,
             stock_doorbells: settings.stock_doorbells,
         }
     }
@@ -83,15 +86,17 @@ impl ModelCq {
         self.arm_flags = if solicited_only { 0x08 } else { 0x10 };
         (self.held_flags, self.is_answered) = (earlier.max(self.arm_flags), false);
         assert!(self.hear_doorbell(), "arming rings");
+        self.was_repeated = false;
         assert!(!is_waiting || self.reported < self.produced, "no event will come");
     }
 
     pub fn event(&mut self) {
         self.real.event();
         self.arm_flags = 0;
-        if self.is_answered {
+        if self.is_answered && !self.was_repeated {
             self.held_flags = 0;
         }
+        self.check_recorded_flags();
     }
 
     pub fn is_armed(&self) -> bool {
@@ -115,17 +120,24 @@ impl ModelCq {
         let (head, count) = word.split_at(4);
         assert_eq!(head, [&CQ_ICID.to_le_bytes()[..], &[self.arm_flags, 1]].concat());
         let mut record = self.real.bell.record.all();
-        let recorded_flags = std::mem::replace(&mut record[2], self.arm_flags);
+        record[2] = self.arm_flags;
         assert_eq!(record, word, "the recovery record");
-        assert!(!self.is_armed() || recorded_flags >= self.held_flags, "the record lost an arming");
-        assert!(self.held_flags != 0 || recorded_flags == 0, "the record kept a spent arming");
+        self.check_recorded_flags();
+        if self.arm_flags != 0 {
+            (self.is_answered, self.was_repeated) = (false, true);
+        }
         let count = u32::from_le_bytes(count.try_into().unwrap());
-        self.is_answered &= self.arm_flags == 0 || count != self.produced;
         assert!((self.reported..=self.produced).contains(&count), "a doorbell for {count} CQEs");
         // These slots are the NIC's again, so the provider must have what it needs of them.
         (self.reported..count).for_each(|position| self.store(position, Cqe::default()));
         self.reported = count;
         true
+    }
+
+    fn check_recorded_flags(&self) {
+        let flags = self.real.bell.record.all()[2];
+        assert!(!self.is_armed() || flags >= self.held_flags, "the record lost an arming");
+        assert!(self.held_flags != 0 || flags == 0, "the record kept a spent arming");
     }
 
     /// Holds at any moment at which the program could post. Added signals are `owed` their slots.
