@@ -44,11 +44,13 @@ pub fn try_post_lone(
     shuffle: impl Shuffle,
 ) -> bool {
     let Ok(pair) = qp.pair() else { return false };
+    // Before the lock, whose atomic instruction holds up every later load.
+    let mut scratch = Scratch::uninit();
+    let Ok((request, payload)) = parse(wr, shape, Ok(sge.list()), &mut scratch) else {
+        return false;
+    };
     let Some(mut poster) = pair.send.try_lock() else { return false };
-    match parse(wr, shape, Ok(sge.list()), &mut Scratch::uninit()) {
-        Ok((request, payload)) => poster.sender.try_post_alone(&request, payload, shuffle),
-        Err(_) => false,
-    }
+    poster.sender.try_post_alone(&request, payload, shuffle)
 }
 
 /// Posts a list of one, which has this shape and these SGEs.
