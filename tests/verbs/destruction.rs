@@ -74,8 +74,8 @@ fn a_cq_gets_its_room_back_with_no_poll_and_its_ring_is_not_written() {
     });
 }
 
-/// Fills a CQ with CQEs of a QP that `end` then destroys, behind 50 that stay, of which it polls one. With no further
-/// poll, the NIC must know that there is room for as many again.
+/// Fills a CQ with CQEs of a QP that `end` then destroys, behind 50 that stay, of which it polls one.
+/// With no further poll, the NIC must know that there is room for as many again.
 fn assert_room_comes_back(create_cq: fn(&Host) -> Cq, end: fn(&Cq, Qp)) {
     let Pair { a, b, link } = Pair::new();
     let cq = create_cq(&a.host);
