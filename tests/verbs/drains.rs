@@ -49,7 +49,7 @@ fn qps_that_were_flushed_and_destroyed_with_no_poll_use_none_of_their_cqs_room()
             let flushed = |_| {
                 let qp = a.host.pd.create_qp(&QpConfig::rc(cq)).unwrap();
                 qp.to_init(link).unwrap();
-                a.receives(0..receives).iter().for_each(|wr| qp.post_recv(&[wr.clone()]).unwrap());
+                qp.post_recv(&a.receives(0..receives)).unwrap();
                 qp
             };
             let qps = Vec::from_iter((0..300).map(flushed));
