@@ -14,7 +14,7 @@ use crate::libraries::{self, PROVIDER, PROVIDER_STEM};
 use crate::process::{Ending, Supervisor};
 use crate::provider::Provider;
 use crate::session::Session;
-use crate::{emulation, helper, nic};
+use crate::{emulation, helper, nic, output};
 
 /// The provider of the .deb or the .rpm is named where it is, so that upgrades take effect. Any
 /// other is copied: it may be in a place that its owner can rewrite and other users cannot read.
@@ -88,9 +88,11 @@ pub fn enable() -> Result<Ending> {
         Err(error.context("not enabled"))
     })?;
     for file in changed {
-        println!("Added qedr-rs to {}.", file.display());
+        output::print(format_args!("Added qedr-rs to {}.\n", file.display()))?;
     }
-    println!("{proof}\nPrograms started from now on use it. `qedr-rs disable` undoes this.");
+    output::print(format_args!(
+        "{proof}\nPrograms started from now on use it. `qedr-rs disable` undoes this.\n"
+    ))?;
     Ok(Ending::SUCCESS)
 }
 
@@ -115,10 +117,10 @@ fn confirm(supervisor: &Supervisor) -> Result<String> {
 pub fn disable() -> Result<Ending> {
     let changed = System::of(&Libibverbs::find()?)?.restore()?;
     if changed.is_empty() {
-        println!("qedr-rs was not enabled.");
+        output::print("qedr-rs was not enabled.\n")?;
     }
     for file in changed {
-        println!("Removed qedr-rs from {}.", file.display());
+        output::print(format_args!("Removed qedr-rs from {}.\n", file.display()))?;
     }
     Ok(Ending::SUCCESS)
 }

@@ -10,9 +10,9 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::nic;
 use crate::process::{Ending, Supervisor};
 use crate::session::Session;
+use crate::{nic, output};
 
 /// Marks the answer, since providers may print too.
 const ANSWER: &str = "qedr-rs answer: ";
@@ -20,7 +20,7 @@ const ANSWER: &str = "qedr-rs answer: ";
 /// In the helper: gives the result to the process that asked.
 pub fn answer(result: Result<impl Serialize>) -> Result<Ending> {
     let result = result.map_err(|error| format!("{error:#}"));
-    println!("\n{ANSWER}{}", serde_json::to_string(&result)?);
+    output::print(format_args!("\n{ANSWER}{}\n", serde_json::to_string(&result)?))?;
     Ok(Ending::SUCCESS)
 }
 

@@ -92,14 +92,20 @@ fn main() -> ExitCode {
         if let Some(&Interrupted(signal)) = error.downcast_ref() {
             return Ending::Signal(signal as i32).finish();
         }
-        eprintln!("qedr-rs: {error:#}");
+        output::complain(format_args!("qedr-rs: {error:#}"));
         error.downcast_ref().map_or(failure, StartError::exit_code).into()
     })
 }
 
 /// Reports a mistake in the arguments on one line.
 fn refuse(error: &clap::Error) -> ExitCode {
-    if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+    if !error.use_stderr() {
+        // The help or the version. clap's own `exit` would call a lost one a success.
+        let Err(error) = output::has_reader(error.print()) else { return ExitCode::SUCCESS };
+        output::complain(format_args!("qedr-rs: {error}"));
+        return ExitCode::FAILURE;
+    }
+    if error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
         error.exit();
     }
     let text = error.to_string();
@@ -108,6 +114,6 @@ fn refuse(error: &clap::Error) -> ExitCode {
         .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"))
         .filter(|line| !line.is_empty() && !line.starts_with("tip: to pass"));
     let message = lines.collect::<Vec<_>>().join(" ").replace(" tip:", ";");
-    eprintln!("qedr-rs: {message} (see --help)");
+    output::complain(format_args!("qedr-rs: {message} (see --help)"));
     USAGE_ERROR.into()
 }

@@ -11,8 +11,8 @@ use anyhow::{Context, Result};
 use qedr_emu_api::Stats;
 use serde::{Deserialize, Serialize};
 
-use crate::emulation;
 use crate::settings::STATS;
+use crate::{emulation, output};
 
 const PLAIN_REASONS: [&str; 6] =
     ["busy", "list", "too_long", "loopback", "no_window", "unsupported"];
@@ -75,7 +75,8 @@ impl ProviderLog {
         if let Some(path) = env::var_os(STATS).filter(|path| !path.is_empty())
             && let Err(error) = append(path.as_ref(), &lines)
         {
-            eprintln!("qedr-rs: {STATS}: cannot write {}: {error}", path.display());
+            let path = path.display();
+            output::complain(format_args!("qedr-rs: {STATS}: cannot write {path}: {error}"));
         }
         Ok(lines)
     }
