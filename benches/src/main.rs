@@ -6,8 +6,7 @@ mod cases;
 mod chart;
 #[allow(unsafe_code)]
 mod floor;
-#[allow(unsafe_code)]
-mod habits;
+mod loops;
 #[allow(unsafe_code)]
 mod memory;
 mod meter;
@@ -19,19 +18,21 @@ mod workload;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use cases::{Case, Variant, Work};
 use clap::Parser;
 use meter::median;
-use qedr_tests::Tally;
 use worker::{Question, Role, Worker};
 
 /// Measure both providers' CPU time, doorbell stores and memory
 #[derive(Parser)]
-#[command(bin_name = "cargo xtask bench")]
+#[command(bin_name = "cargo xtask bench", args_conflicts_with_subcommands = true)]
 struct Options {
-    /// Only the cases with this in their name, or "habits"
+    #[command(subcommand)]
+    part: Option<Part>,
+    /// Only the cases with this in their name
     filter: Option<String>,
     /// Samples of each case from each provider
     #[arg(long, default_value_t = 101, value_parser = clap::value_parser!(u16).range(1..))]
@@ -41,6 +42,13 @@ struct Options {
     chart: Option<PathBuf>,
     #[arg(long, hide = true)]
     worker: Option<String>,
+}
+
+#[derive(clap::Subcommand)]
+enum Part {
+    /// Only the loops that real programs run
+    #[command(alias = "habits")]
+    Loops(loops::Options),
 }
 
 #[derive(Clone, Copy)]
@@ -78,12 +86,11 @@ impl fmt::Display for Row {
     }
 }
 
-const HABITS: &str = "habits";
 const STOCK: Role = Role { stock: true, live: false, alone: false };
 const OURS: Role = Role { stock: false, ..STOCK };
 
 fn start(qedr_rs: &Path, roles: &[Role]) -> Result<Vec<Worker>> {
-    roles.iter().map(|role| Worker::start(qedr_rs, *role)).collect()
+    roles.iter().map(|role| Worker::start(Command::new(qedr_rs), *role, &[])).collect()
 }
 
 /// Each worker's median. They take turns, so that a change in the machine's speed reaches all.
@@ -108,14 +115,14 @@ fn main() -> Result<()> {
     }
     let qedr_rs = std::env::current_exe()?.with_file_name("qedr-rs");
     let filter = options.filter.as_deref().unwrap_or_default().to_lowercase();
-    if filter == HABITS {
-        return print_habits(&qedr_rs, options.samples);
+    if let Some(Part::Loops(options)) = &options.part {
+        return loops::run(&qedr_rs, options);
     }
     let rows = measure_cases(&qedr_rs, &filter, options.samples)?;
     let headline: Vec<_> = rows.iter().filter(|row| row.case.is_headline()).collect();
     if options.filter.is_none() {
         print_summary(&headline);
-        print_habits(&qedr_rs, options.samples)?;
+        loops::run(&qedr_rs, &loops::Options::default())?;
         print_teardown(&qedr_rs)?;
         println!("\n| Floor | ns |\n|---|--:|");
         floor::all().iter().for_each(|(name, cost)| println!("| {name} | {cost:.1} |"));
@@ -172,35 +179,6 @@ fn print_summary(rows: &[&Row]) {
     for (name, (ratio, alone)) in names.into_iter().zip(ratios) {
         println!("| {name} | {ratio:.2}× | {alone:.2}× |");
     }
-}
-
-fn print_habits(qedr_rs: &Path, samples: u16) -> Result<()> {
-    let mut workers = start(qedr_rs, &[STOCK, OURS])?;
-    println!("\n| Habit: stock, ours | CPU, ns | By EDPM | PCIe reads | PCIe writes |");
-    println!("|---|--:|--:|--:|--:|");
-    for (habit, (name, _)) in habits::ALL.into_iter().enumerate() {
-        // A sample has 8 times the requests of a case's.
-        let time = pair(&ask(&mut workers, Question::HabitCost { habit }, samples.div_ceil(5))?);
-        let tally = |worker: &mut Worker| worker.ask::<Tally>(Question::HabitTally { habit });
-        let tallies = workers.iter_mut().map(tally).collect::<Result<Vec<_>>>()?;
-        let each = |count: fn(&Tally) -> u64| {
-            pair(&Vec::from_iter(tallies.iter().map(|it| count(it) as f64 / it.sends as f64)))
-        };
-        let percent = each(|tally| 100 * tally.edpm);
-        let (reads, writes) = (each(|tally| tally.pcie_reads), each(|tally| tally.pcie_writes));
-        println!(
-            "| {name} | {:.1}, {:.1} | {:.1}%, {:.1}% | {:.2}, {:.2} | {:.2}, {:.2} |",
-            time.stock,
-            time.ours,
-            percent.stock,
-            percent.ours,
-            reads.stock,
-            reads.ours,
-            writes.stock,
-            writes.ours
-        );
-    }
-    Ok(())
 }
 
 fn print_teardown(qedr_rs: &Path) -> Result<()> {

@@ -1,15 +1,9 @@
 //! Makes requests complete: by writing the CQEs on an inert NIC, or with a peer on a live one.
 
 use std::io::Result;
-use std::net::Ipv4Addr;
 
 use qedr_client::*;
-use qedr_tests::{CqRing, Cqe, PATIENCE};
-
-/// Not the NIC's own address, which would rule out EDPM. An inert NIC sends nothing.
-pub fn nowhere() -> Endpoint {
-    Endpoint { gid: Ipv4Addr::new(127, 255, 255, 254).to_ipv6_mapped().octets(), qp_num: 2 }
-}
+use qedr_tests::{CqRing, Cqe, PATIENCE, nowhere};
 
 /// The other end, on a second NIC.
 struct Peer {

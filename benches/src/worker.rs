@@ -1,7 +1,6 @@
 //! A process that has one provider loaded, and takes measurements on request.
 
 use std::io::{self, BufRead, BufReader, Lines, Write};
-use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::Barrier;
 use std::thread;
@@ -10,18 +9,20 @@ use anyhow::{Context as _, Result};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 use qedr_client::Context;
+use qedr_tests::loops::{self, Counts, Program};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::cases::{self, Variant};
-use crate::habits::{self, Program};
+use crate::loops::{contention, timing};
 use crate::meter::{Meter, median};
 use crate::workload::Workload;
 use crate::{memory, teardown};
 
 /// Rounds in a sample. Their median leaves out those that were preempted.
 const ROUNDS: usize = 101;
+const TALLIED_MESSAGES: u64 = 8192;
 const THIS_THREAD: Pid = Pid::from_raw(0);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -30,13 +31,24 @@ pub enum Question {
     Cost {
         case: usize,
     },
-    /// Nanoseconds for each send of a habit.
-    HabitCost {
-        habit: usize,
+    /// Nanoseconds for each message of a loop.
+    LoopCost {
+        index: usize,
+        cold: bool,
     },
-    HabitTally {
-        habit: usize,
+    LoopCounts {
+        index: usize,
     },
+    LoopTally {
+        index: usize,
+    },
+    /// Measures nothing, for a profiler to watch.
+    LoopRun {
+        index: usize,
+        cold: bool,
+        messages: u64,
+    },
+    Contention,
     TeardownCost {
         qps: u32,
     },
@@ -64,13 +76,15 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn start(qedr_rs: &Path, role: Role) -> Result<Self> {
-        let mut command = Command::new(qedr_rs);
+    /// `command` is a `qedr-rs`, which starts the worker through `profiler` if there is one.
+    pub fn start(mut command: Command, role: Role, profiler: &[String]) -> Result<Self> {
         command.args(["run", "--emulate"]).args(role.stock.then_some("--stock"));
         command.args(if role.live { &["--nics", "2"][..] } else { &["--inert"] });
-        command.arg("--").arg(std::env::current_exe()?);
+        command.arg("--").args(profiler).arg(std::env::current_exe()?);
         command.args(["--worker", &serde_json::to_string(&role)?]);
-        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let started = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+        let mut process =
+            started.with_context(|| format!("cannot run {}", command.get_program().display()))?;
         let answers = BufReader::new(process.stdout.take().context("no pipe")?).lines();
         Ok(Self { process, answers })
     }
@@ -112,17 +126,24 @@ pub fn serve(role: Role) -> Result<()> {
                 };
                 json!(sample(workloads, role.live, &cpus)?)
             }
-            Question::HabitCost { habit } => {
-                let mut program = Program::timed(&context, habits::ALL[habit].1)?;
-                pin_to(cpus[0])?;
-                let round = |meter: &mut Meter| {
-                    program.round(meter);
-                    Ok(())
-                };
-                json!(median_cost(round)?)
+            Question::LoopCost { index, cold } => {
+                pin_to(&cpus[..1])?;
+                json!(timing::nanoseconds_per_message(&mut program(&context, index, cold)?))
             }
-            Question::HabitTally { habit } => {
-                json!(Program::tally(&context, habits::ALL[habit].1)?)
+            Question::LoopCounts { index } => {
+                pin_to(&cpus)?;
+                json!(Counts::of(&context, loops::ALL[index])?)
+            }
+            Question::LoopTally { index } => {
+                json!(program(&context, index, false)?.tally(TALLIED_MESSAGES))
+            }
+            Question::LoopRun { index, cold, messages } => {
+                program(&context, index, cold)?.run(messages, &mut ());
+                json!(null)
+            }
+            Question::Contention => {
+                pin_to(&cpus[..cpus.len().min(2)])?;
+                json!(contention::measure(&context)?)
             }
             Question::TeardownCost { qps } => json!(teardown::cost(&context, qps)?),
             Question::ContextBytes => json!(memory::context()?),
@@ -132,6 +153,14 @@ pub fn serve(role: Role) -> Result<()> {
         println!("{answer}");
     }
     Ok(())
+}
+
+fn program(context: &Context, index: usize, cold: bool) -> io::Result<Program> {
+    let mut program = Program::new(context, loops::ALL[index])?;
+    if cold {
+        program.make_cold();
+    }
+    Ok(program)
 }
 
 /// A workload for each thread.
@@ -145,9 +174,9 @@ fn prepare(context: &Context, index: usize, role: Role) -> io::Result<Vec<Worklo
 }
 
 /// Both providers are timed on the same CPUs, as no two are equally busy.
-fn pin_to(cpu: usize) -> io::Result<()> {
+fn pin_to(cpus: &[usize]) -> io::Result<()> {
     let mut only = CpuSet::new();
-    only.set(cpu)?;
+    cpus.iter().try_for_each(|cpu| only.set(*cpu))?;
     Ok(sched_setaffinity(THIS_THREAD, &only)?)
 }
 
@@ -167,7 +196,7 @@ fn sample(workloads: &mut [Workload], live: bool, cpus: &[usize]) -> io::Result<
     }
     let start = Barrier::new(workloads.len());
     let run = |workload: &mut Workload, cpu: usize| {
-        pin_to(cpus[cpu % cpus.len()])?;
+        pin_to(&[cpus[cpu % cpus.len()]])?;
         start.wait();
         median_cost(|meter| workload.round(meter))
     };

@@ -1,6 +1,7 @@
 //! The NIC's side of a CQ ring, and the kernel's side of a recovery record.
 #![allow(unsafe_code)]
 
+use std::arch::x86_64::_mm_clflush;
 use std::sync::atomic::{Ordering, fence};
 
 use qedr_client::{Context, Cq, Qp};
@@ -81,13 +82,19 @@ pub struct CqRing {
     _cq: Cq,
     pub info: CqInfo,
     produced: usize,
+    is_cold: bool,
 }
 
 impl CqRing {
     pub fn of(cq: &Cq) -> Self {
         // SAFETY: the CQ and its context are alive.
         let info = unsafe { qedr_emu_api::cq((*(*cq.raw()).context).cmd_fd, (*cq.raw()).handle) };
-        Self { _cq: cq.clone(), info: info.unwrap(), produced: 0 }
+        Self { _cq: cq.clone(), info: info.unwrap(), produced: 0, is_cold: false }
+    }
+
+    /// From now on [`push`](Self::push) flushes each CQE from the CPU's caches.
+    pub fn make_cold(&mut self) {
+        self.is_cold = true;
     }
 
     /// The count in the last doorbell.
@@ -130,6 +137,9 @@ impl CqRing {
             slot.cast::<RdmaCqeFlags>()
                 .add(FLAGS_OFFSET)
                 .write_volatile(cqe.flags.with_toggle_bit(toggle));
+            if self.is_cold {
+                _mm_clflush(slot.cast());
+            }
         }
     }
 

@@ -3,9 +3,10 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::net::Ipv4Addr;
 use std::ops::Range;
 
-use qedr_client::{Cq, Qp};
+use qedr_client::{Cq, Endpoint, Qp};
 use qedr_emu_api::RingInfo;
 use qedr_hsi::*;
 use serde::{Deserialize, Serialize};
@@ -14,6 +15,11 @@ use crate::ring::{CqRing, Cqe, doorbell_page, qp_info};
 
 /// A burst reaches PCIe in pieces of this size.
 const TRANSFER_BYTES: u64 = 64;
+
+/// A peer for an inert NIC, which sends nothing. The NIC's own address would rule out EDPM.
+pub fn nowhere() -> Endpoint {
+    Endpoint { gid: Ipv4Addr::new(127, 255, 255, 254).to_ipv6_mapped().octets(), qp_num: 2 }
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tally {
@@ -103,17 +109,28 @@ impl ScriptedNic {
         self.consumed = consumed;
     }
 
+    /// See [`CqRing::make_cold`].
+    pub fn make_cold(&mut self) {
+        self.cq.make_cold();
+    }
+
+    /// Writes a CQE, such as a receive's.
+    pub fn deliver(&mut self, cqe: Cqe) {
+        self.tally.cqes += 1;
+        self.tally.pcie_writes += 1;
+        assert!(self.cq.known_room() > 0, "the CQ overflowed");
+        self.cq.push(cqe);
+    }
+
     /// Finishes a QP's sends until it has finished `count` in all.
     pub fn finish(&mut self, qp: usize, count: u64) {
         self.see_poll();
-        let queue = &mut self.queues[qp];
-        while queue.finished < count {
+        while self.queues[qp].finished < count {
+            let queue = &mut self.queues[qp];
             queue.finished += 1;
             if queue.unfinished.pop_front().expect("the send was posted") {
-                self.tally.cqes += 1;
-                self.tally.pcie_writes += 1;
-                assert!(self.cq.known_room() > 0, "the CQ overflowed");
-                self.cq.push(queue.cqe.until(queue.finished as u16));
+                let cqe = queue.cqe.until(queue.finished as u16);
+                self.deliver(cqe);
             }
         }
     }

@@ -16,6 +16,7 @@ mod fences;
 mod fork;
 mod habits;
 mod injected_faults;
+mod instructions;
 mod interleaving;
 mod kernels;
 mod leaks;

@@ -3,7 +3,6 @@
 mod allocator;
 mod failure;
 mod pair;
-mod stepping;
 mod traffic;
 
 use std::io;
@@ -16,10 +15,9 @@ pub use qedr_client::sys::*;
 pub use qedr_client::*;
 use qedr_emu_api::Counters;
 pub use qedr_tests::{
-    Body, CqRing, Cqe, Emulated, PATIENCE, Provider, doorbell_page, qp_info, recovery_record,
-    wait_until,
+    Body, CqRing, Cqe, Emulated, PATIENCE, Provider, doorbell_page, instructions_of, qp_info,
+    recovery_record, step_through, wait_until,
 };
-pub use stepping::{instructions_of, step_through};
 pub use traffic::{Kind, Plan, Traffic};
 
 /// How long to wait for something that must not happen.
@@ -42,6 +40,11 @@ pub fn like_stock() -> Emulated {
 /// As [`ours`], but nothing executes and the test writes the CQEs.
 pub fn inert() -> Emulated {
     ours().flags(["--inert"])
+}
+
+/// `run --stats` has the provider keep counts, which takes it off the paths that programs get.
+pub fn uncounted(emulated: Emulated) -> Emulated {
+    emulated.under(["env", "-u", "QEDR_RS_STATS", "-u", "QEDR_RS_STATS_DIR"])
 }
 
 /// Runs a body on each provider. Passing on stock shows that the test and the emulator are right.
