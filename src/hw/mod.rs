@@ -2,6 +2,7 @@
 //! and the locks and allocations of those who use them.
 
 mod barrier;
+pub mod count_file;
 pub mod cpu;
 pub mod cq_ring;
 pub mod doorbell;
