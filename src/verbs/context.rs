@@ -8,6 +8,7 @@ use std::ops::Deref;
 use std::os::fd::RawFd;
 use std::ptr;
 
+use qedr_counts::Name;
 use qedr_hsi::{MAX_INLINE_IWARP, MAX_INLINE_ROCE, MAX_MESSAGE_BYTES, MAX_SGES};
 use rdma_core_sys::kernel::*;
 use rdma_core_sys::provider::{
@@ -27,6 +28,7 @@ use crate::hw::heap::{Shared, try_box};
 use crate::hw::pages::{Pages, page_size};
 use crate::hw::window::DoorbellPage;
 use crate::queue::MAX_DEPTH;
+use crate::queue::counts::Device;
 use crate::queue::send::DpmLimits;
 
 /// The firmware counts a ring's pages in 16 bits, and one slot stays free.
@@ -34,6 +36,7 @@ const MAX_CQ_DEPTH: u32 = 65535 * 128 - 1;
 
 pub struct Context {
     device: RawFd,
+    name: Name,
     pub page: Shared<DoorbellPage>,
     pub iwarp: bool,
     pub stock_doorbells: bool,
@@ -49,6 +52,7 @@ pub struct Context {
 impl Context {
     fn new(
         device: RawFd,
+        name: Name,
         iwarp: bool,
         kernel: &qedr_alloc_ucontext_resp,
         settings: Settings,
@@ -70,6 +74,7 @@ impl Context {
         let depth = |kernel_limit: u32| kernel_limit.min(MAX_DEPTH.into());
         Ok(Self {
             device,
+            name,
             page: DoorbellPage::new(pages, windows)?,
             iwarp,
             stock_doorbells: settings.stock_doorbells,
@@ -90,6 +95,11 @@ impl Context {
     pub fn doorbell<W: Word>(&self, offset: u32, key: u64) -> Result<Doorbell<W>> {
         let record = (key != 0).then(|| Pages::from_kernel(self.device, key, page_size()));
         Doorbell::new(Register::new(&self.page, offset)?, record.transpose()?)
+    }
+
+    /// Where this device's queues are counted, if the user wants counts.
+    pub fn counts(&self) -> Option<&'static Device> {
+        stats::device(&self.name)
     }
 
     pub fn require_xrc(&self) -> Result<()> {
@@ -166,7 +176,7 @@ pub unsafe extern "C" fn alloc_context(
             let start =
                 (functions._verbs_init_and_alloc_context)(device, fd, size, 0, RDMA_DRIVER_QEDR);
             require(!start.is_null(), Error::OUT_OF_MEMORY)?;
-            let opened = open(library, start, (*device).node_type == IBV_NODE_RNIC, fd);
+            let opened = open(library, start, &*device, fd);
             let ours = opened.and_then(try_box).inspect_err(|_| release(library, start))?;
             link(start.byte_add(offset).cast()).write(Box::into_raw(ours));
             (functions.verbs_set_ops)(start, library.ops.as_ptr().cast());
@@ -177,7 +187,12 @@ pub unsafe extern "C" fn alloc_context(
 
 /// # Safety
 /// `start` is a `verbs_context` that libibverbs has initialised on `fd`.
-unsafe fn open(library: &Library, start: *mut c_void, iwarp: bool, fd: RawFd) -> Result<Context> {
+unsafe fn open(
+    library: &Library,
+    start: *mut c_void,
+    device: &ibv_device,
+    fd: RawFd,
+) -> Result<Context> {
     let settings = Settings::from_environment()?;
     let mut command = Command::<ib_uverbs_get_context, qedr_alloc_ucontext_req>::default();
     let mut response = Response::<ib_uverbs_get_context_resp, qedr_alloc_ucontext_resp>::default();
@@ -194,8 +209,11 @@ unsafe fn open(library: &Library, start: *mut c_void, iwarp: bool, fd: RawFd) ->
             get_context(start, command, command_size, ptr::null_mut(), response, response_size)
         }
     })?;
-    let context = Context::new(fd, iwarp, &response.driver, settings)?;
-    stats::start();
+    let name = device.name.map(|letter| letter.to_ne_bytes()[0]);
+    let iwarp = device.node_type == IBV_NODE_RNIC;
+    let context = Context::new(fd, name, iwarp, &response.driver, settings)?;
+    // A process has counts from now on, even if it never makes a queue.
+    context.counts();
     let offered = |limit: Option<u16>| if limit.is_some() { "on" } else { "off" };
     let (edpm, ldpm) = (offered(context.dpm.edpm), offered(context.dpm.ldpm));
     let (transport, abi) = (if iwarp { "iWARP" } else { "RoCE" }, library.abi);

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_int};
 use std::fmt;
 use std::io::{Cursor, Write};
 use std::os::fd::{FromRawFd, OwnedFd};
+use std::ptr;
 
 use crate::error::{Error, Result, require};
 
@@ -19,6 +20,28 @@ pub fn variable(name: &CStr) -> Option<&CStr> {
 pub fn untrusted_variable(name: &CStr) -> Option<&CStr> {
     // SAFETY: `getauxval` takes any number, and only reads.
     variable(name).filter(|_| unsafe { libc::getauxval(libc::AT_SECURE) } == 0)
+}
+
+/// On the heap and never freed, as a thread's stack may have no room for a path.
+pub fn absolute(typed: &CStr) -> Result<&'static CStr> {
+    let path;
+    // SAFETY: every string ends in NUL. libc allocates both results, and only `directory` is freed.
+    unsafe {
+        if typed.to_bytes().starts_with(b"/") {
+            path = libc::strdup(typed.as_ptr());
+        } else {
+            let directory = libc::getcwd(ptr::null_mut(), 0);
+            require(!directory.is_null(), Error::last("cannot find the current directory"))?;
+            let size = libc::strlen(directory) + 1 + typed.to_bytes_with_nul().len();
+            path = libc::malloc(size).cast::<libc::c_char>();
+            if !path.is_null() {
+                libc::snprintf(path, size, c"%s/%s".as_ptr(), directory, typed.as_ptr());
+            }
+            libc::free(directory.cast());
+        }
+        require(!path.is_null(), Error { errno: libc::ENOMEM, reason: "cannot keep it" })?;
+        Ok(CStr::from_ptr(path))
+    }
 }
 
 pub fn open_to_append(path: &CStr) -> Result<OwnedFd> {
