@@ -6,7 +6,7 @@
 
 use qedr_hsi::{Le16, RdmaPwmVal16Data};
 
-use super::counts::Count;
+use super::counts::{Count, Tally};
 use super::cq::{self, CompletionQueue, Place};
 use super::ledger::{Ledger, QueueState, SendEntry, Summary, admit};
 use super::request::{Payload, Request};
@@ -39,8 +39,7 @@ pub struct SendSetup {
     pub stock_doorbells: bool,
     /// Whether it takes the `ibv_wr_*` calls.
     pub is_extended: bool,
-    /// Whether to add to the process's [`Count`]s.
-    pub is_counted: bool,
+    pub tally: Option<Tally>,
 }
 
 /// The end of the queue, with the requests that are staged but not yet announced.
@@ -105,7 +104,7 @@ pub struct Sender {
     depth: u16,
     dpm: DpmLimits,
     is_loopback: bool,
-    is_counted: bool,
+    tally: Option<Tally>,
 }
 
 impl Sender {
@@ -201,7 +200,7 @@ impl Sender {
 
     /// Returns whether the queue is idle, and whether the next request is to add a signal.
     #[inline(never)]
-    fn consult_cq(&self, outstanding: u16, is_signalled: bool) -> (bool, bool) {
+    fn consult_cq(&mut self, outstanding: u16, is_signalled: bool) -> (bool, bool) {
         if self.stock_doorbells {
             return (outstanding == 0, false);
         }
@@ -215,8 +214,8 @@ impl Sender {
         // With no other CQE on its way, an added signal's can stand for no completion of the
         // program's, even if the NIC merges CQEs. So a reader may drop it at any time.
         let adds_signal = !is_signalled && finished >= awaited && self.cq.lend_slot();
-        if adds_signal && self.is_counted {
-            Count::SignalsAdded.add(1);
+        if adds_signal {
+            self.count(Count::SignalsAdded, 1);
         }
         (finished == count, adds_signal)
     }
@@ -228,7 +227,8 @@ impl Sender {
         wqe.burst(&mut self.doorbell, window, producer, previous_size, &self.caps);
         if self.is_watched {
             unlikely();
-            if let Payload::Inline(_) = wqe.payload { Count::Edpm } else { Count::Ldpm }.add(1);
+            let is_inline = matches!(wqe.payload, Payload::Inline(_));
+            self.count(if is_inline { Count::Edpm } else { Count::Ldpm }, 1);
         }
         true
     }
@@ -242,10 +242,17 @@ impl Sender {
                 return self.flush();
             }
             let (reason, sends) = why(self);
-            reason.add(sends);
-            Count::SqDoorbells.add(1);
+            self.count(reason, sends);
+            self.count(Count::SqDoorbells, 1);
         }
         self.doorbell.ring(self.requests.producer(self.requests.tail.count));
+    }
+
+    #[inline(always)]
+    fn count(&mut self, count: Count, amount: u64) {
+        if let Some(tally) = &mut self.tally {
+            tally.add(count, amount);
+        }
     }
 
     #[inline(always)]
@@ -369,7 +376,7 @@ impl Sender {
             // The format of an XRC EDPM is not known.
             dpm: DpmLimits { edpm: dpm.edpm.filter(|_| !caps.xrc), ..dpm },
             is_loopback: false,
-            is_counted: setup.is_counted,
+            tally: setup.tally,
         };
         sender.doorbell.record(sender.requests.producer(0));
         sender
@@ -388,7 +395,7 @@ impl Sender {
             (state, is_loopback, state.admits(self.depth));
         self.edpm_below = below(self.dpm.edpm.filter(|_| !is_loopback));
         self.ldpm_below = below(self.dpm.ldpm);
-        self.is_watched = self.is_counted || state == QueueState::Flushing;
+        self.is_watched = self.tally.is_some() || state == QueueState::Flushing;
     }
 
     /// Starts again from nothing with `ledger`, and leaves the old one in its place.

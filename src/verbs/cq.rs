@@ -15,6 +15,7 @@ use super::queues::Cq;
 use super::{poll, variants};
 use crate::error::{Error, Result, require};
 use crate::hw::cq_ring::CqRing;
+use crate::queue::counts::Tally;
 use crate::queue::cq::{CompletionQueue, CqSetup, LEAST_SPARE, MOST_SPARE};
 
 /// The fields that a plain `ibv_wc` has.
@@ -99,7 +100,16 @@ fn create(context: OpenContext, wanted: Wanted) -> Result<*mut ibv_cq> {
     let qedr_create_cq_uresp { db_offset, db_rec_addr, icid, .. } = response.driver;
     let pollers = variants::users(domain.as_deref(), wanted.single_threaded);
     let queue = context.doorbell(db_offset, db_rec_addr).and_then(|doorbell| {
-        CompletionQueue::new(CqSetup { ring, spare, icid, doorbell, stock_doorbells, pollers })
+        let tally = Tally::for_cq(context.counts());
+        CompletionQueue::new(CqSetup {
+            ring,
+            spare,
+            icid,
+            doorbell,
+            stock_doorbells,
+            pollers,
+            tally,
+        })
     });
     match queue {
         Ok(queue) => {

@@ -13,12 +13,13 @@ use super::kernel::{command, library};
 use super::object::{Blank, Object};
 use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, created, only_known};
 use super::queues::{Cq, Qp, Queues, Srq};
-use super::{stats, variants};
+use super::variants;
 use crate::error::{Error, Result, require};
 use crate::hw::doorbell::Register;
 use crate::hw::ring::Ring;
 use crate::hw::shuffle::Vector;
 use crate::hw::window::Windows;
+use crate::queue::counts::Tally;
 use crate::queue::pair::{Modification, Places, QueuePair, ReceiveSource};
 use crate::queue::receive::ReceiveSetup;
 use crate::queue::send::{SendCaps, SendSetup};
@@ -257,7 +258,7 @@ impl Plan<'_> {
             dpm: context.dpm,
             stock_doorbells,
             is_extended,
-            is_counted: stats::start(),
+            tally: Tally::for_qp(context.counts()),
         };
         let second = || context.iwarp.then(|| Register::new(&context.page, kernel.rq_db2_offset));
         let source = match (self.receive_ring, self.srq) {

@@ -11,6 +11,7 @@ use zerocopy::transmute;
 
 use crate::hw::cpu::unlikely;
 use crate::hw::cq_ring::Cqe;
+use crate::queue::counts::Tally;
 use crate::queue::ledger::{SendEntry, Summary};
 
 /// Room for one completion.
@@ -48,8 +49,8 @@ impl WcSlot for MaybeUninit<ibv_wc> {
     }
 }
 
-/// The part of the caller's array that is still free.
-pub struct Output<'a, Slot>(pub &'a mut [Slot]);
+/// The part of the caller's array that is still free, and where errors are counted.
+pub struct Output<'a, Slot>(pub &'a mut [Slot], pub &'a mut Option<Tally>);
 
 impl<Slot: WcSlot> Output<'_, Slot> {
     #[inline(always)]
@@ -61,6 +62,9 @@ impl<Slot: WcSlot> Output<'_, Slot> {
     #[inline(always)]
     pub fn push(&mut self, completion: ibv_wc) -> bool {
         let Some((first, rest)) = mem::take(&mut self.0).split_first_mut() else { return false };
+        if let Some(tally) = self.1 {
+            tally.add_error(completion.status);
+        }
         first.fill(completion);
         self.0 = rest;
         true

@@ -26,6 +26,7 @@ use self::reader::{Common, Reader};
 use self::room::Room;
 pub use self::room::{LEAST_SPARE, MOST_SPARE};
 pub(super) use self::table::{Handle, Place, Queue};
+use super::counts::Tally;
 use super::ledger::Counts;
 use crate::error::{Error, Result, require};
 use crate::hw::cpu::atomic::Ordering::{Relaxed, SeqCst};
@@ -47,12 +48,14 @@ pub struct CqSetup {
     pub doorbell: Doorbell<RdmaPwmVal32Data>,
     pub stock_doorbells: bool,
     pub pollers: Users,
+    pub tally: Option<Tally>,
 }
 
 /// What a CQ's lock guards.
 pub struct Poller {
     reader: Reader,
     pub current: Current,
+    tally: Option<Tally>,
 }
 
 #[repr(C)]
@@ -75,7 +78,10 @@ impl CompletionQueue {
                 room: Room::new(setup.spare, setup.icid, setup.doorbell),
                 changes: Lock::new(Changes::default(), Users::any_thread()),
             },
-            poller: PollLock::new(Poller { reader, current: Current::default() }, setup.pollers),
+            poller: PollLock::new(
+                Poller { reader, current: Current::default(), tally: setup.tally },
+                setup.pollers,
+            ),
         })
     }
 
@@ -114,7 +120,7 @@ impl CompletionQueue {
     /// Fills the start of `completions`, and returns how many.
     #[inline(always)]
     pub fn poll(&self, poller: &mut Poller, completions: &mut [impl WcSlot]) -> usize {
-        self.fill(&mut poller.reader, completions)
+        self.fill(&mut poller.reader, &mut poller.tally, completions)
     }
 
     /// Takes one completion, if that needs no call. False if it did nothing.
@@ -132,16 +138,21 @@ impl CompletionQueue {
     /// Moves an extended poll to the next completion. False if there is none.
     #[inline(always)]
     pub fn poll_next(&self, poller: &mut Poller) -> bool {
-        self.fill(&mut poller.reader, slice::from_mut(&mut poller.current)) == 1
+        self.fill(&mut poller.reader, &mut poller.tally, slice::from_mut(&mut poller.current)) == 1
     }
 
     #[inline(always)]
-    fn fill(&self, reader: &mut Reader, completions: &mut [impl WcSlot]) -> usize {
+    fn fill(
+        &self,
+        reader: &mut Reader,
+        tally: &mut Option<Tally>,
+        completions: &mut [impl WcSlot],
+    ) -> usize {
         let room = completions.len();
         let mut poll = Poll::new(&self.common, &reader.table, completions);
         if self.common.stock_doorbells || !poll.take_all() {
             let free = poll.free;
-            return room - self.fill_from_any(reader, free);
+            return room - self.fill_from_any(reader, tally, free);
         }
         self.common.room.report_if_armed();
         room - poll.free.len()
@@ -149,8 +160,13 @@ impl CompletionQueue {
 
     /// Returns the room left.
     #[inline(never)]
-    fn fill_from_any(&self, reader: &mut Reader, free: &mut [impl WcSlot]) -> usize {
-        let mut output = Output(free);
+    fn fill_from_any(
+        &self,
+        reader: &mut Reader,
+        tally: &mut Option<Tally>,
+        free: &mut [impl WcSlot],
+    ) -> usize {
+        let mut output = Output(free, tally);
         Pass::new(&self.common, reader, self.common.changes.lock()).poll(&mut output);
         output.0.len()
     }

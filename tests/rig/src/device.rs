@@ -164,7 +164,8 @@ impl Cq {
         let memory = Memory::of(ring.pages());
         let Settings { stock_doorbells, .. } = settings;
         let (spare, pollers) = (if stock_doorbells { 0 } else { LEAST_SPARE }, settings.users());
-        let setup = CqSetup { ring, spare, icid: CQ_ICID, doorbell, stock_doorbells, pollers };
+        let setup =
+            CqSetup { ring, spare, icid: CQ_ICID, doorbell, stock_doorbells, pollers, tally: None };
         let mut blank = Blank::<queues::Cq>::new().unwrap();
         poll::install(blank.header());
         let cq = queues::Cq { queue: CompletionQueue::new(setup).unwrap(), domain: None };
@@ -273,7 +274,7 @@ impl Qp {
             },
             stock_doorbells,
             is_extended: true,
-            is_counted: false,
+            tally: None,
         };
 
         let ((second, second_receive_bell), mut receive) = (register(&page, 2), None);
