@@ -1,5 +1,6 @@
 //! The `qedr-rs` command.
 
+mod counts;
 mod doctor;
 mod driver_files;
 mod emulation;
@@ -49,6 +50,8 @@ enum Action {
     Doctor(doctor::Arguments),
     /// Try every inference about the NIC, on this provider and on the stock one
     Selftest(selftest::Arguments),
+    /// Show the live counts that programs keep in QEDR_RS_STATS_DIR
+    Stats(counts::Arguments),
     /// Make this the system's provider for FastLinQ NICs
     Enable,
     /// Undo `enable`
@@ -80,6 +83,7 @@ fn main() -> ExitCode {
         Action::Env(arguments) => env::run(arguments),
         Action::Doctor(arguments) => doctor::run(arguments),
         Action::Selftest(arguments) => selftest::run(arguments),
+        Action::Stats(arguments) => counts::run(arguments),
         Action::Enable => enable::enable(),
         Action::Disable => enable::disable(),
         Action::Completions { shell } => packaging::print_completions(&Arguments::command(), shell),

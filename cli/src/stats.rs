@@ -3,19 +3,22 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, io};
 
 use anyhow::{Context, Result};
+use qedr_counts::{PLAIN_REASONS, path_hash};
 use qedr_emu_api::Stats;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
+use crate::counts::file::{Process, Totals};
 use crate::settings::STATS;
-use crate::{emulation, output};
+use crate::{counts, emulation, output};
 
-const PLAIN_REASONS: [&str; 6] =
-    ["busy", "list", "too_long", "loopback", "no_window", "unsupported"];
+const STATS_DIR: &str = "QEDR_RS_STATS_DIR";
 
 /// A line of the provider's, or a sum of them.
 #[derive(Default, Serialize, Deserialize)]
@@ -40,7 +43,7 @@ struct Choices {
 impl Counts {
     fn sum(lines: &[u8]) -> Result<Self> {
         let mut sum = Self::default();
-        sum.choices.plain.extend(PLAIN_REASONS.map(|reason| (reason.into(), 0)));
+        sum.choices.plain.extend(PLAIN_REASONS.map(|(_, reason)| (reason.into(), 0)));
         for line in serde_json::Deserializer::from_slice(lines).into_iter::<Self>() {
             let line = line.context("cannot read the provider's counts")?;
             sum.edpm += line.edpm;
@@ -56,22 +59,47 @@ impl Counts {
 }
 
 /// The provider's lines for one run, apart from those of any other.
-pub struct ProviderLog(PathBuf);
+pub struct ProviderLog {
+    lines: PathBuf,
+    /// Where the processes keep live counts, which outlast one that is killed.
+    live_counts: PathBuf,
+}
 
 impl ProviderLog {
     /// Has the processes of `command` write theirs in `directory`.
     pub fn attach(command: &mut Command, directory: &Path) -> Self {
-        let path = directory.join("provider-stats");
-        command.env(STATS, &path);
-        Self(path)
+        let lines = directory.join("provider-stats");
+        // The user's own directory stays in use, as someone may be watching it.
+        let theirs = env::var_os(STATS_DIR).filter(|path| !path.is_empty());
+        let live_counts = theirs.map_or_else(|| directory.into(), PathBuf::from);
+        command.env(STATS, &lines).env(STATS_DIR, &live_counts);
+        Self { lines, live_counts }
     }
 
-    /// Gives the lines, after adding them to the file that the user named, if any.
+    /// The lines of this run's processes that did not get to write their own.
+    fn unwritten_lines(&self) -> Vec<u8> {
+        let ours = path_hash(self.lines.as_os_str().as_bytes());
+        // The provider has already named a directory that it could not use.
+        let processes = counts::file::read_all(&self.live_counts, |_, _| {}).unwrap_or_default();
+        let owing = processes.iter().filter(|process| process.owes_line_to == ours);
+        let line = |process: &Process| {
+            let Totals { edpm, ldpm, sq_doorbells, signals_added, plain, .. } = process.totals();
+            let line = json!({
+                "pid": process.pid, "edpm": edpm, "ldpm": ldpm, "sq_doorbells": sq_doorbells,
+                "signals_added": signals_added, "plain": plain,
+            });
+            format!("{line}\n")
+        };
+        owing.map(line).collect::<String>().into()
+    }
+
+    /// Gives a line for each process, after adding them to the file that the user named, if any.
     pub fn finish(self) -> Result<Vec<u8>> {
-        let lines = match fs::read(self.0) {
+        let mut lines = match fs::read(&self.lines) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             lines => lines?,
         };
+        lines.extend(self.unwritten_lines());
         if let Some(path) = env::var_os(STATS).filter(|path| !path.is_empty())
             && let Err(error) = append(path.as_ref(), &lines)
         {

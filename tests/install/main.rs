@@ -8,5 +8,6 @@ mod run;
 mod selftest;
 mod settings;
 mod shim;
+mod stats;
 mod user;
 mod version1;

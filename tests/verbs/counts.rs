@@ -1,6 +1,8 @@
 //! `QEDR_RS_STATS`: the provider's own counts, held to the emulator's.
 #![allow(unsafe_code)]
 
+mod live;
+
 use std::{env, fs, mem};
 
 use qedr_tests::Outcome;

@@ -25,6 +25,8 @@ enum Chore {
     Test(check::TestOptions),
     /// Get what `qedr-rs run --vm` needs. A kernel is unpacked into a cache, never installed
     Kernel,
+    /// Get `promtool`, with which a test checks `qedr-rs stats --prometheus`
+    Promtool,
     /// Run rustfmt, clippy, shellcheck and sparse on all the code
     Lint,
     /// Measure both providers' CPU time, doorbell stores and memory
@@ -84,6 +86,7 @@ fn main() -> anyhow::Result<()> {
         Chore::Demo => demo::run(&sh),
         Chore::Test(options) => check::test(&sh, &options),
         Chore::Kernel => kernel::provide(&sh),
+        Chore::Promtool => packages::unpack_promtool(&sh),
         Chore::Lint => check::lint(&sh),
         Chore::Bench { arguments } => bench(&sh, &arguments),
         Chore::Fuzz(options) => fuzz::run(&sh, &options),

@@ -43,6 +43,30 @@ fn apt_get(sh: &Shell) -> Result<Cmd<'_>> {
     Ok(env.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]))
 }
 
+/// Unpacks Prometheus' `promtool` as `target/promtool/promtool`. Installing its package could
+/// start a Prometheus server.
+pub fn unpack_promtool(sh: &Shell) -> Result<()> {
+    let place = sh.create_dir("target/promtool")?;
+    if place.join("promtool").exists() {
+        return Ok(());
+    }
+    let scratch = tempfile::tempdir_in(&place)?;
+    let _inside = sh.push_dir(scratch.path());
+    // It has had a package of its own since Debian 13 and Ubuntu 24.04.
+    let download = || {
+        let has_own = cmd!(sh, "apt-cache show promtool").quiet().ignore_stderr().read();
+        let name =
+            if has_own.is_ok_and(|text| !text.is_empty()) { "promtool" } else { "prometheus" };
+        cmd!(sh, "apt-get -qq -o APT::Sandbox::User=root download {name}").run()
+    };
+    // The lists of packages may be missing or old.
+    let downloaded = download().or_else(|_| update(sh).and_then(|()| Ok(download()?)));
+    downloaded.with_context(|| format!("cannot get promtool; put it in {}", place.display()))?;
+    let package = sh.read_dir(".")?;
+    cmd!(sh, "dpkg-deb --extract {package...} root").run()?;
+    Ok(std::fs::rename(scratch.path().join("root/usr/bin/promtool"), place.join("promtool"))?)
+}
+
 /// Puts conda-forge's build of an rdma-core release in `target/rdma-core/RELEASE`.
 pub fn install_rdma_core(sh: &Shell, release: u32) -> Result<PathBuf> {
     install_conda(sh, &format!("rdma-core/{release}"), &[&format!("rdma-core={release}")])
