@@ -6,9 +6,9 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -16,6 +16,8 @@ use anyhow::{Context, Result};
 const MARKER: &[u8] = b"# `qedr-rs disable` removes this line and the next.\n";
 /// For a system without the stock provider.
 const OWN_FILE: &str = "qedr-rs.driver";
+/// Beside libibverbs, for a provider that did not come in a package.
+pub const COPY_DIRECTORY: &str = "qedr-rs-enabled";
 
 pub struct DriverFiles {
     directory: PathBuf,
@@ -36,26 +38,39 @@ impl DriverFiles {
         Ok(Self { directory: directory.into(), files })
     }
 
-    /// The directory of the provider that [`DriverFiles::add`] named.
+    /// The directory of the provider that [`DriverFiles::add`] named, or else that the user did.
     pub fn enabled_directory(&self) -> Option<PathBuf> {
-        self.files.iter().find_map(|(_, text)| {
-            let stem = lines(text).filter_map(driver_name).find(|name| is_ours(name))?;
-            Some(Path::new(OsStr::from_bytes(stem)).parent()?.into())
-        })
+        let added = self.files.iter().find_map(|(_, text)| {
+            let mut pairs = lines(text).zip(lines(text).skip(1));
+            pairs.find_map(|(line, next)| our_stem(next).filter(|_| is_marker(line)))
+        });
+        Some(added.or_else(|| Some(self.naming_ours().next()?.1))?.parent()?.into())
     }
 
-    /// Puts the provider with this stem ahead of the stock one. Returns the files it changed.
+    /// Each file that names some build of this provider, with that build's stem.
+    pub fn naming_ours(&self) -> impl Iterator<Item = (&Path, &Path)> {
+        let files = self.files.iter();
+        files.filter_map(|(path, text)| Some((path.as_path(), lines(text).find_map(our_stem)?)))
+    }
+
+    /// Puts the provider with this stem ahead of any other for these NICs. Returns the files it
+    /// changed.
     pub fn add(&self, stem: &Path) -> Result<Vec<PathBuf>> {
-        let names_stock = |text| lines(text).any(|line| driver_name(line) == Some(b"qedr"));
-        let mut files: Vec<_> =
-            self.files.iter().filter(|(_, text)| names_stock(text)).cloned().collect();
-        if files.is_empty() {
-            files.push((self.directory.join(OWN_FILE), Vec::new()));
+        let is_rival = |line| driver_name(line) == Some(b"qedr") || our_stem(line).is_some();
+        let files = self.files.iter();
+        let mut chosen: Vec<_> = files.clone().filter(|(_, it)| lines(it).any(is_rival)).collect();
+        if chosen.is_empty() {
+            chosen.extend(files.filter(|(path, _)| path.ends_with(OWN_FILE)));
         }
-        for (path, text) in &files {
-            overwrite(path, &with_entry(text, stem))?;
+        if chosen.is_empty() {
+            let path = self.directory.join(OWN_FILE);
+            create(&path, &with_entry(b"", stem)).map_err(cannot_change(&path))?;
+            return Ok(vec![path]);
         }
-        Ok(files.into_iter().map(|(path, _)| path).collect())
+        for (path, text) in &chosen {
+            rewrite(path, text, &with_entry(text, stem)).map_err(cannot_change(path))?;
+        }
+        Ok(chosen.into_iter().map(|(path, _)| path.clone()).collect())
     }
 
     /// Undoes [`DriverFiles::add`]. Returns the files it changed.
@@ -63,13 +78,12 @@ impl DriverFiles {
         let mut changed = Vec::new();
         for (path, text) in &self.files {
             let original = without_entry(text);
-            if original.is_empty() && path.ends_with(OWN_FILE) {
-                fs::remove_file(path).map_err(cannot_change(path))?;
-            } else if original != *text {
-                overwrite(path, &original)?;
-            } else {
+            if original == *text {
                 continue;
             }
+            let is_our_file = original.is_empty() && path.ends_with(OWN_FILE);
+            if is_our_file { fs::remove_file(path) } else { rewrite(path, text, &original) }
+                .map_err(cannot_change(path))?;
             changed.push(path.clone());
         }
         Ok(changed)
@@ -84,18 +98,27 @@ pub fn cannot_change(path: &Path) -> impl Fn(io::Error) -> anyhow::Error {
     }
 }
 
-/// In place, so that the file keeps its owner, label and position and is never empty.
-fn overwrite(path: &Path, text: &[u8]) -> Result<()> {
-    let write = || {
-        let is_new = !path.exists();
-        let mut file = File::options().write(true).create(true).truncate(false).open(path)?;
-        if is_new {
-            file.set_permissions(Permissions::from_mode(0o644))?;
-        }
-        file.write_all(text)?;
-        file.set_len(text.len() as u64)
+/// Makes the whole file, or none.
+fn create(path: &Path, text: &[u8]) -> io::Result<()> {
+    let file = File::create_new(path)?;
+    let written = file.set_permissions(Permissions::from_mode(0o644));
+    written.and_then(|()| rewrite(path, b"", text)).inspect_err(|_| _ = fs::remove_file(path))
+}
+
+/// Changes the file from `old` to `new`, or leaves it as it was.
+///
+/// It is done in place, so that the file keeps its owner, label and links, and so that `disable`
+/// needs no room on a full disk.
+fn rewrite(path: &Path, old: &[u8], new: &[u8]) -> io::Result<()> {
+    let file = File::options().write(true).open(path)?;
+    let same = old.iter().zip(new).take_while(|(old, new)| old == new).count();
+    let write = |text: &[u8]| {
+        file.write_all_at(&text[same..], same as u64)?;
+        file.set_len(text.len() as u64)?;
+        // Some file systems report only now that they are full.
+        file.sync_data()
     };
-    write().map_err(cannot_change(path))
+    write(new).inspect_err(|_| _ = write(old))
 }
 
 fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -107,8 +130,28 @@ fn driver_name(line: &[u8]) -> Option<&[u8]> {
     (words.next()? == b"driver").then(|| words.next())?
 }
 
-fn is_ours(name: &[u8]) -> bool {
-    name.ends_with(b"/libqedr_rs")
+/// The stem in a line that names some build of this provider.
+fn our_stem(line: &[u8]) -> Option<&Path> {
+    let name = driver_name(line).filter(|name| name.ends_with(b"/libqedr_rs"))?;
+    Some(Path::new(OsStr::from_bytes(name)))
+}
+
+/// Also the start of one, with which an earlier release on a full disk could end a file.
+fn is_marker(line: &[u8]) -> bool {
+    line.trim_ascii() == MARKER.trim_ascii()
+        || line.starts_with(b"# `q") && MARKER.starts_with(line)
+}
+
+/// Whether `enable` wrote this `driver` line, or as much of it as the disk had room for.
+fn is_added(line: &[u8], follows_marker: bool) -> bool {
+    let is_cut_short = !line.ends_with(b"\n") && line.iter().zip(b"driver /").all(|(a, b)| a == b);
+    match our_stem(line) {
+        // A line that names the copy must go with the copy, even if it has lost its marker.
+        Some(stem) => {
+            follows_marker || stem.parent().is_some_and(|it| it.ends_with(COPY_DIRECTORY))
+        }
+        None => follows_marker && is_cut_short,
+    }
 }
 
 /// The entry always starts with a newline, so that a last line without one can be restored.
@@ -118,14 +161,15 @@ fn with_entry(text: &[u8], stem: &Path) -> Vec<u8> {
 
 fn without_entry(text: &[u8]) -> Vec<u8> {
     let mut kept = Vec::new();
-    let mut lacks_newline = false;
+    let (mut lacks_newline, mut follows_marker) = (false, false);
     for line in lines(text) {
-        if line.trim_ascii() == MARKER.trim_ascii() {
+        if is_marker(line) {
             lacks_newline |= kept.pop().is_some() && kept.last().is_some_and(|&last| last != b'\n');
-        } else if !driver_name(line).is_some_and(is_ours) {
+        } else if !is_added(line, follows_marker) {
             kept.extend(std::mem::take(&mut lacks_newline).then_some(b'\n'));
             kept.extend(line);
         }
+        follows_marker = is_marker(line);
     }
     kept
 }
@@ -143,6 +187,25 @@ mod tests {
         for text in ["", "\n", "driver qedr\n", "driver qedr", "\tdriver qedr\r\n\n\n", "# é\n "] {
             assert_eq!(without_entry(&enabled(text)), text.as_bytes(), "{text:?}");
         }
+    }
+
+    #[test]
+    fn the_users_own_line_for_this_provider_is_kept() {
+        let line = "driver /opt/mine/libqedr_rs";
+        for text in [line, &format!("{line}\n"), &format!("{line}\ndriver qedr\n")] {
+            assert_eq!(without_entry(&enabled(text)), text.as_bytes(), "{text:?}");
+        }
+        let edited = [enabled(""), line.into()].concat();
+        assert_eq!(without_entry(&edited), line.as_bytes());
+    }
+
+    #[test]
+    fn an_entry_that_was_cut_short_or_lost_its_marker_is_removed() {
+        let (text, whole) = (b"driver qedr\n", enabled("driver qedr\n"));
+        for length in text.len() + "\n# `q".len()..whole.len() {
+            assert_eq!(without_entry(&whole[..length]), text, "{length}");
+        }
+        assert_eq!(without_entry(b"driver qedr\ndriver /lib/qedr-rs-enabled/libqedr_rs\n"), text);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! `qedr-rs enable` and `qedr-rs disable`.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::driver_files::{DriverFiles, cannot_change};
+use crate::driver_files::{COPY_DIRECTORY, DriverFiles, cannot_change};
 use crate::libibverbs::Libibverbs;
 use crate::libraries::{self, PROVIDER, PROVIDER_STEM};
 use crate::process::{Ending, Supervisor};
@@ -23,15 +23,19 @@ const PACKAGED: [&str; 2] = ["/usr/lib/qedr-rs", "/usr/lib64/qedr-rs"];
 struct System {
     config_directory: PathBuf,
     copy_directory: PathBuf,
+    _lock: Option<File>,
 }
 
 impl System {
-    fn of(libibverbs: &Libibverbs) -> Result<Self> {
+    /// Waits for any other `enable` or `disable` to finish.
+    fn lock(libibverbs: &Libibverbs) -> Result<Self> {
         let config_directory = libibverbs.config_directory.clone().with_context(|| {
             format!("cannot tell where {} keeps its configuration", libibverbs.path.display())
         })?;
-        let copy_directory = libibverbs.path.with_file_name("qedr-rs-enabled");
-        Ok(Self { config_directory, copy_directory })
+        let copy_directory = libibverbs.path.with_file_name(COPY_DIRECTORY);
+        let _lock = lock(&config_directory)
+            .with_context(|| format!("cannot lock {}", config_directory.display()))?;
+        Ok(Self { config_directory, copy_directory, _lock })
     }
 
     fn driver_files(&self) -> Result<DriverFiles> {
@@ -73,11 +77,28 @@ impl System {
     }
 }
 
+/// `None` if there is no such directory.
+fn lock(directory: &Path) -> io::Result<Option<File>> {
+    let file = match File::open(directory) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        file => file?,
+    };
+    if file.try_lock().is_err() {
+        let directory = directory.display();
+        output::complain(format_args!(
+            "qedr-rs: waiting for another process to unlock {directory}"
+        ));
+        file.lock()?;
+    }
+    Ok(Some(file))
+}
+
 pub fn enable() -> Result<Ending> {
-    let supervisor = Supervisor::new()?;
     let libibverbs = Libibverbs::find()?;
     libibverbs.ensure_supported()?;
-    let system = System::of(&libibverbs)?;
+    let system = System::lock(&libibverbs)?;
+    // After the lock, so that Ctrl-C can end the wait for it.
+    let supervisor = Supervisor::new()?;
     system.restore()?;
     let attempt = || -> Result<_> {
         let changed = system.driver_files()?.add(&system.install_provider()?)?;
@@ -91,7 +112,11 @@ pub fn enable() -> Result<Ending> {
         output::print(format_args!("Added qedr-rs to {}.\n", file.display()))?;
     }
     output::print(format_args!(
-        "{proof}\nPrograms started from now on use it. `qedr-rs disable` undoes this.\n"
+        "{proof}\n\
+         Programs that load this libibverbs use it from now on: {}.\n\
+         Those that load another, such as conda's, need `eval \"$(qedr-rs env)\"`.\n\
+         `qedr-rs disable` undoes this.\n",
+        libibverbs.describe()
     ))?;
     Ok(Ending::SUCCESS)
 }
@@ -115,12 +140,20 @@ fn confirm(supervisor: &Supervisor) -> Result<String> {
 }
 
 pub fn disable() -> Result<Ending> {
-    let changed = System::of(&Libibverbs::find()?)?.restore()?;
+    let libibverbs = Libibverbs::find()?;
+    let system = System::lock(&libibverbs)?;
+    // No signal may end this between two steps of one change.
+    let _signals_held = Supervisor::new()?;
+    let changed = system.restore()?;
     if changed.is_empty() {
-        output::print("qedr-rs was not enabled.\n")?;
+        output::print(format_args!("qedr-rs was not enabled for {}.\n", libibverbs.describe()))?;
     }
     for file in changed {
         output::print(format_args!("Removed qedr-rs from {}.\n", file.display()))?;
+    }
+    for (file, stem) in system.driver_files()?.naming_ours() {
+        let (file, stem) = (file.display(), stem.display());
+        output::print(format_args!("{file} still names {stem}, which `enable` did not add.\n"))?;
     }
     Ok(Ending::SUCCESS)
 }

@@ -55,19 +55,31 @@ pub fn is_stock(provider: &Path) -> bool {
 
 #[test]
 fn enable_wins_and_disable_restores_every_byte() {
-    let layouts: [&[_]; 4] = [
+    let layouts: [&[_]; 8] = [
         &[("qedr.driver", "driver qedr\\n"), ("rxe.driver", "driver rxe\\n")],
         &[("qedr.driver", "# no last newline\\n\\tdriver  qedr")],
         &[("a", "driver qedr\\n"), ("qedr.driver", "driver qedr\\n"), ("z.old", "driver qedr\\n")],
         &[],
+        &[("qedr.driver", "driver qedr\\ndriver /opt/mine/libqedr_rs\\n")],
+        &[("qedr.driver", "driver qedr\\n"), ("mine", "driver /opt/mine/libqedr_rs")],
+        &[("qedr-rs.driver", "driver /opt/mine/libqedr_rs\\n")],
+        &[("qedr-rs.driver", "# mine\\n")],
     ];
     for files in layouts {
         let mut user = User::new();
         give_scratch_system(&mut user, files);
         let before = snapshot(&user);
-        assert_eq!(is_stock(&default_provider(&user)), !files.is_empty());
+        assert_eq!(
+            is_stock(&default_provider(&user)),
+            files.iter().any(|it| it.0 == "qedr.driver")
+        );
 
-        user.qedr_rs("enable").succeeded().printed("Checked: ");
+        let changed = user.path("lib/libibverbs.so.1").display().to_string();
+        user.qedr_rs("enable")
+            .succeeded()
+            .printed("Checked: ")
+            .printed(&changed)
+            .printed("qedr-rs env");
         let once = snapshot(&user);
         user.qedr_rs("enable").succeeded();
         assert!(snapshot(&user) == once, "enabling twice differs");
@@ -120,6 +132,39 @@ fn enable_changes_nothing_when_it_fails() {
     let ran = user.qedr_rs("enable").exited(1);
     assert!(ran.stderr.contains("not enabled") && ran.stderr.contains("libqedr-rdmav"), "{ran:#?}");
     assert!(snapshot(&user) == before);
+}
+
+#[test]
+fn a_file_with_room_for_half_of_the_entry_is_left_as_it_was() {
+    let mut user = User::new();
+    give_scratch_system(&mut user, &[("a", "driver qedr\\n"), ("qedr.driver", "driver qedr\\n")]);
+    // The limit has to let the provider be copied, so a comment makes the file as long.
+    let blocks = user.bin.join("libqedr_rs.so").metadata().unwrap().len() as usize / 512 + 1;
+    let limited = |verb| user.shell(&format!("ulimit -f {blocks}; exec \"$QEDR_RS\" {verb}"));
+    for room in [0, 2, 30, 70] {
+        let text = format!("driver qedr\n{}\n", "#".repeat(blocks * 512 - 13 - room));
+        fs::write(user.path(CONFIG).join("qedr.driver"), text).unwrap();
+        let before = snapshot(&user);
+        limited("enable").refused(1, "qedr.driver");
+        assert!(snapshot(&user) == before, "with room for {room} bytes");
+        if room == 0 {
+            user.qedr_rs("enable").succeeded();
+            limited("disable").succeeded();
+            assert!(snapshot(&user) == before, "`disable` needs no room");
+        }
+    }
+}
+
+#[test]
+fn several_enables_at_once_leave_it_enabled() {
+    let user = enabled_user();
+    let once = snapshot(&user);
+    user.qedr_rs("disable").succeeded();
+    let all = r#"for _ in 1 2 3 4 5 6; do "$QEDR_RS" enable & all="$all $!"; done
+        for one in $all; do wait "$one"; done"#;
+    user.shell(all).succeeded();
+    assert!(snapshot(&user) == once);
+    assert_eq!(default_provider(&user), user.path("lib/qedr-rs-enabled/libqedr_rs.so"));
 }
 
 pub fn user_of_an_unknown_libibverbs() -> User {
