@@ -3,6 +3,7 @@
 mod cargo_install;
 mod doctor;
 mod enable;
+mod output;
 mod packages;
 mod run;
 mod selftest;

@@ -1,0 +1,56 @@
+//! The command with its output full, closed, or no longer read.
+
+use std::io;
+
+use crate::enable::give_scratch_system;
+use crate::user::{User, run};
+
+/// Arguments with which the command prints something, and succeeds.
+const PRINTERS: [&str; 9] = [
+    "--help",
+    "--version",
+    "run --help",
+    "completions bash",
+    "env --emulate",
+    "stats tmp",
+    "stats --json tmp",
+    "enable",
+    "disable",
+];
+
+fn user() -> User {
+    let mut user = User::new();
+    give_scratch_system(&mut user, &[("qedr.driver", "driver qedr\\n")]);
+    user
+}
+
+#[test]
+fn a_full_output_is_named_in_one_line() {
+    let user = user();
+    for arguments in PRINTERS.into_iter().chain(["doctor", "stats --watch --interval 0.01 tmp"]) {
+        user.qedr_rs(&format!("{arguments} > /dev/full")).refused(1, "cannot write the output");
+        user.qedr_rs(&format!("{arguments} > /dev/full 2>&1")).exited(1);
+    }
+}
+
+#[test]
+fn an_output_that_is_closed_or_not_read_is_no_failure() {
+    let user = user();
+    for arguments in PRINTERS {
+        user.qedr_rs(&format!("{arguments} >&- 2>&-")).succeeded();
+        let (_, unread) = io::pipe().unwrap();
+        let mut command = user.command(user.bin.join("qedr-rs"));
+        let ran = run(command.args(arguments.split(' ')).stdout(unread)).succeeded();
+        assert_eq!(ran.stderr, "", "{arguments}");
+    }
+}
+
+#[test]
+fn a_complaint_that_cannot_be_written_keeps_its_exit_code() {
+    let user = User::new();
+    let mistakes =
+        [("", 2), ("--nonsense", 2), ("stats nowhere", 1), ("run --emulate nothing", 127)];
+    for (arguments, code) in mistakes {
+        user.qedr_rs(&format!("{arguments} 2> /dev/full")).exited(code);
+    }
+}
