@@ -10,6 +10,7 @@ mod hsi;
 mod kernel;
 mod mutants;
 mod packages;
+mod workflows;
 
 use std::path::{Path, PathBuf};
 
@@ -27,7 +28,7 @@ enum Chore {
     Kernel,
     /// Get `promtool`, with which a test checks `qedr-rs stats --prometheus`
     Promtool,
-    /// Run rustfmt, clippy, shellcheck and sparse on all the code
+    /// Run rustfmt, clippy, shellcheck, sparse and actionlint (needs micromamba)
     Lint,
     /// Measure both providers' CPU time, doorbell stores and memory
     #[command(disable_help_flag = true)]
@@ -87,7 +88,7 @@ fn main() -> anyhow::Result<()> {
         Chore::Test(options) => check::test(&sh, &options),
         Chore::Kernel => kernel::provide(&sh),
         Chore::Promtool => packages::unpack_promtool(&sh),
-        Chore::Lint => check::lint(&sh),
+        Chore::Lint => workflows::lint(&sh).and_then(|()| check::lint(&sh)),
         Chore::Bench { arguments } => bench(&sh, &arguments),
         Chore::Fuzz(options) => fuzz::run(&sh, &options),
         Chore::Cross { architectures } => cross::run(&sh, &architectures),
