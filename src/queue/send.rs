@@ -120,13 +120,14 @@ impl Sender {
         self.prefetch();
         let Ok(wqe) = Wqe::new(request, payload, &self.caps) else { return false };
         let (outstanding, fits) = (self.outstanding(), self.fits_a_burst(&wqe));
-        if outstanding >= self.admits
-            || self.is_watched
-            || fits && self.should_consult(&wqe, outstanding)
-        {
+        if outstanding >= self.admits || fits && self.should_consult(&wqe, outstanding) {
             return false;
         }
         if !fits || outstanding != 0 {
+            // Nothing fits a burst while the queue is flushing, so that ends here too.
+            if self.is_watched {
+                return false;
+            }
             let producer = self.requests.push(&wqe, wqe.summary(), shuffle);
             self.doorbell.ring(producer);
             return true;
@@ -135,6 +136,7 @@ impl Sender {
         let previous_size = self.requests.tail.last_size;
         let producer = self.requests.push(&wqe, wqe.summary(), shuffle);
         wqe.burst(&mut self.doorbell, window, producer, previous_size, &self.caps);
+        self.count_burst(&wqe);
         true
     }
 
@@ -225,12 +227,17 @@ impl Sender {
     fn burst(&mut self, wqe: &Wqe, producer: RdmaPwmVal16Data, previous_size: u8) -> bool {
         let Some(window) = self.windows.open() else { return false };
         wqe.burst(&mut self.doorbell, window, producer, previous_size, &self.caps);
+        self.count_burst(wqe);
+        true
+    }
+
+    #[inline(always)]
+    fn count_burst(&mut self, wqe: &Wqe) {
         if self.is_watched {
             unlikely();
             let is_inline = matches!(wqe.payload, Payload::Inline(_));
             self.count(if is_inline { Count::Edpm } else { Count::Ldpm }, 1);
         }
-        true
     }
 
     /// `why` gives the reason for a plain doorbell, and how many sends it announces.
