@@ -17,10 +17,12 @@ const TYPES: [(ibv_gid_type, &str); 4] = [
     (IBV_GID_TYPE_ROCE_V2, "RoCE v2"),
 ];
 
+fn port() -> PathBuf {
+    PathBuf::from(env::var_os(sysfs::VARIABLE).unwrap()).join("class/infiniband/qedr0/ports/1")
+}
+
 fn port_attribute(name: &str) -> Option<String> {
-    let root = PathBuf::from(env::var_os(sysfs::VARIABLE).unwrap());
-    let text = fs::read_to_string(root.join("class/infiniband/qedr0/ports/1").join(name));
-    Some(text.ok()?.trim().into())
+    Some(fs::read_to_string(port().join(name)).ok()?.trim().into())
 }
 
 #[test]
@@ -36,6 +38,12 @@ fn the_verbs_and_sysfs_show_one_table() {
                 assert_eq!(context.gid_type(index).ok(), kind.map(|kind| kind.0));
                 assert_eq!(attribute("gid_attrs/types").as_deref(), kind.map(|kind| kind.1));
                 assert_eq!(attribute("gid_attrs/ndevs").as_deref(), kind.map(|_| "lo"));
+                if kind.is_none() {
+                    let unread = fs::read(port().join(format!("gid_attrs/types/{index}")));
+                    let errors = [unread.err(), context.gid_type(index).err()];
+                    let codes = errors.map(|error| error?.raw_os_error());
+                    assert_eq!(codes, [Some(libc::EINVAL), Some(libc::ENODATA)]);
+                }
                 assert_eq!(gid.is_unspecified(), kind.is_none());
             }
             assert!(gids[0].to_ipv4_mapped().unwrap().is_loopback());

@@ -323,6 +323,9 @@ static int modify_qp(void *dev, struct qed_rdma_qp *qp, struct qed_rdma_modify_q
 #define GIVEN(flag) GET_FIELD(in->modify_flags, QED_##flag)
 #define TAKE(flag, to, from) (next.to = GIVEN(flag) ? in->from : next.to)
 	TAKE(RDMA_MODIFY_QP_VALID_NEW_STATE, state, new_state);
+	/* On iWARP, qed ignores a move from RTS to any earlier state. */
+	if (((struct qed_dev *)dev)->iwarp && qp->now.state == QED_ROCE_QP_STATE_RTS)
+		next.state = max(next.state, qp->now.state);
 	TAKE(RDMA_MODIFY_QP_VALID_RDMA_OPS_EN, incoming_rdma_read_en, incoming_rdma_read_en);
 	TAKE(RDMA_MODIFY_QP_VALID_RDMA_OPS_EN, incoming_rdma_write_en, incoming_rdma_write_en);
 	TAKE(RDMA_MODIFY_QP_VALID_RDMA_OPS_EN, incoming_atomic_en, incoming_atomic_en);

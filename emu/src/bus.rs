@@ -55,20 +55,14 @@ impl Bus {
         strikes
     }
 
-    pub fn kill(&mut self, nic: usize) {
-        if !std::mem::replace(&mut self.is_dead[nic], true) {
-            self.output.count(Fault::DeadNic);
-        }
-    }
-
     /// Whether a NIC takes a packet that has reached it.
     pub fn admits(&mut self, nic: usize, datagram: &Datagram) -> bool {
         // The run's own packets were captured as they left.
         if !self.addresses.contains(&datagram.route.from) {
             self.output.capture(datagram);
         }
-        if nic + 1 == self.addresses.len() && self.faults.strikes(Fault::DeadNic) {
-            self.kill(nic);
+        if nic + 1 == self.addresses.len() && !self.is_dead[nic] && self.inject(Fault::DeadNic) {
+            self.is_dead[nic] = true;
         }
         !self.is_dead[nic]
     }

@@ -32,9 +32,9 @@ fn carry_out(machine: &mut Machine, call: Call) -> Result<Value> {
         Call::Objects => return Ok(json!(kernel::count_objects(machine))),
         Call::FailCommand(nth) => machine.bus.faults.failing_command = nth,
         Call::FailMmap(nth) => machine.bus.faults.failing_mmap = nth,
-        Call::KillNic { cmd_fd } => {
+        Call::TakeNextFreedNumber { cmd_fd } => {
             let nic = Caller::of(machine, cmd_fd)?.nic_index();
-            machine.bus.kill(nic);
+            machine.drivers[nic].qps.take_next_freed();
         }
     }
     Ok(Value::Null)

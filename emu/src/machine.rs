@@ -77,7 +77,9 @@ impl Machine {
                 .iter()
                 .map(|address| Nic::new(*address, &config.device).with_quirks(&run.quirks))
                 .collect(),
-            drivers: config.addresses.iter().map(|_| Driver::default()).collect(),
+            drivers: (0..config.addresses.len())
+                .map(|nic| Driver::new(run, nic))
+                .collect::<Result<_>>()?,
             contexts: Slab::new(),
             unpaired: None,
             bus: Bus::new(run)?,

@@ -148,6 +148,8 @@ functions! {
     ibv_close_device @ c"IBVERBS_1.1" (*mut ibv_context) -> c_int;
     ibv_query_gid @ c"IBVERBS_1.1" (*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
     ibv_query_port @ c"IBVERBS_1.1" (*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+    _ibv_query_gid_table @ c"IBVERBS_1.11" (*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize)
+        -> isize;
     ibv_qp_to_qp_ex @ c"IBVERBS_1.6" (*mut ibv_qp) -> *mut ibv_qp_ex;
 
     _verbs_init_and_alloc_context(*mut ibv_device, c_int, usize, usize, u32) -> *mut c_void;

@@ -7,7 +7,7 @@ use rdma_core_sys::verbs::*;
 
 use super::batch::Batch;
 use super::cq::{CompletionQueue, Handle, Membership, Queue};
-use super::ledger::{QueueState, SrqUser, new_ledger};
+use super::ledger::{Ledger, QueueState, ReceiveEntry, SrqUser, new_ledger};
 use super::receive::{ReceiveSetup, Receiver};
 use super::send::{SendSetup, Sender};
 use super::send_queue::SendQueue;
@@ -58,10 +58,10 @@ struct Control {
     qp_num: u32,
     send_depth: u16,
     receive_depth: Option<u16>,
+    receive_ledger: Option<Ledger<ReceiveEntry>>,
     state: ibv_qp_state,
-    /// The firmware learns of a QP's responder at RTR, and of its requester at RTS.
+    /// The firmware learns of a QP's responder at RTR, or on the way to ERR.
     has_responder: bool,
-    has_requester: bool,
 }
 
 #[repr(C)]
@@ -91,13 +91,14 @@ impl QueuePair {
     ) -> Result<Self> {
         let (send_depth, send_ledger) = (send.depth, new_ledger(send.depth)?);
         let batch = send.is_extended.then(|| try_box(Batch::default())).transpose()?;
-        let (mut receive, mut receive_depth) = (None, None);
+        let (mut receive, mut receive_depth, mut receive_ledger) = (None, None, None);
         if let Some(membership) = &mut places.receive {
             let queue = match source {
                 ReceiveSource::Own(setup) => {
                     let ledger = new_ledger(*receive_depth.insert(setup.depth))?;
                     let home = (membership.cq.clone(), membership.place);
                     receive = Some(Lock::new(Receiver::new(setup, ledger.clone(), home), users));
+                    receive_ledger = Some(ledger.clone());
                     Queue::Receive(ledger)
                 }
                 ReceiveSource::Srq(srq) => Queue::Srq(SrqUser::of(&srq.counts)?),
@@ -112,9 +113,9 @@ impl QueuePair {
             qp_num,
             send_depth,
             receive_depth,
+            receive_ledger,
             state: IBV_QPS_RESET,
             has_responder: false,
-            has_requester: false,
         };
         Ok(Self {
             send: SendQueue::new(sender, batch, users),
@@ -148,24 +149,27 @@ impl QueuePair {
     fn enter(&self, control: &mut Control, state: ibv_qp_state) {
         let was_receiving = control.has_responder;
         control.state = state;
-        control.has_responder |= matches!(state, IBV_QPS_RTR | IBV_QPS_RTS);
-        control.has_requester |= state == IBV_QPS_RTS;
-        // In ERR, requests are accepted and flushed.
-        let in_error = |is_known| if is_known { QueueState::Open } else { QueueState::Flushing };
+        control.has_responder |= state != IBV_QPS_INIT;
         if let Some(receive) = self.receive.as_ref().filter(|_| !was_receiving) {
             let mut receiver = receive.lock();
-            receiver.enter(in_error(control.has_responder || state != IBV_QPS_ERR));
-            if state == IBV_QPS_RTR {
+            receiver.enter(QueueState::Open);
+            if matches!(state, IBV_QPS_RTR | IBV_QPS_ERR) {
                 receiver.ring_again();
             }
         }
         self.send.order(|orders| {
             orders.state = match state {
-                IBV_QPS_RTS | IBV_QPS_SQD => QueueState::Open,
-                IBV_QPS_ERR => in_error(control.has_requester),
+                // In ERR, requests are accepted and flushed.
+                IBV_QPS_RTS | IBV_QPS_SQD | IBV_QPS_ERR => QueueState::Open,
                 _ => QueueState::Closed,
             }
         });
+    }
+
+    /// Whether its own RQ holds a receive that has not been polled.
+    pub fn has_outstanding_receives(&self) -> bool {
+        let control = self.control.lock().unwrap_or_else(PoisonError::into_inner);
+        control.receive_ledger.as_ref().is_some_and(|ledger| ledger.oldest().is_some())
     }
 
     /// The NIC counts from zero again, so older CQEs would complete the wrong requests. Those of an
@@ -181,8 +185,7 @@ impl QueuePair {
         [&*send].into_iter().chain(&*receive).try_for_each(Membership::prepare_to_change)?;
         kernel(control.state)?;
 
-        (control.state, control.has_responder, control.has_requester) =
-            (IBV_QPS_RESET, false, false);
+        (control.state, control.has_responder) = (IBV_QPS_RESET, false);
         self.send.reset(send_ledger.clone());
         send.set_queue(*handle, control.qp_num, Queue::Send(send_ledger));
         if let (Some(queue), Some(membership), Some(ledger)) =
@@ -191,6 +194,7 @@ impl QueuePair {
             let mut receiver = queue.lock();
             receiver.enter(QueueState::Closed);
             receiver.restart(ledger.clone());
+            control.receive_ledger = Some(ledger.clone());
             drop(receiver);
             membership.set_queue(*handle, control.qp_num, Queue::Receive(ledger));
         }

@@ -19,7 +19,6 @@ pub mod post_recv;
 mod post_send;
 pub mod qp;
 pub mod qp_create;
-mod qp_number;
 pub mod queues;
 pub mod region;
 mod settings;

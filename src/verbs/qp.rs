@@ -1,18 +1,81 @@
 //! Changing, querying and destroying QPs.
 
-use std::ffi::c_int;
+mod commands;
+mod gids;
+mod number;
+mod spare;
+mod state;
 
-use rdma_core_sys::kernel::ib_uverbs_query_qp;
-use rdma_core_sys::provider::Command;
+use std::ffi::c_int;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use rdma_core_sys::verbs::*;
 
+use self::commands::KernelQp;
+use self::spare::TargetDomain;
+use self::state::State;
 use super::context::OpenContext;
-use super::kernel::command;
 use super::object::{Doomed, Object};
 use super::outcome::{NULL_ARGUMENT, status};
-use super::qp_number::tell_kernel;
 use super::queues::Qp;
+use crate::error::{Error, Result, require};
 use crate::queue::pair::Modification;
+
+/// What we know of a QP's state in the kernel. On iWARP that is nothing, as the connection manager
+/// changes the state without telling us.
+#[derive(Default)]
+pub struct KernelState(Option<Mutex<State>>);
+
+impl KernelState {
+    /// Runs `command`, which creates a QP in `header`. If this fails, there is no QP.
+    ///
+    /// # Safety
+    /// `command` does so if it succeeds. `xrcd` is the domain of an XRC target, or else NULL.
+    pub unsafe fn create(
+        context: OpenContext,
+        header: *mut ibv_qp,
+        xrcd: *mut ibv_xrcd,
+        command: impl FnOnce() -> Result<()>,
+    ) -> Result<Self> {
+        if context.iwarp {
+            return command().map(|()| Self(None));
+        }
+        number::allocate(command)?;
+        // SAFETY: the caller vouches for both, and has yet to hand the QP out.
+        unsafe {
+            let mut state = State::new(TargetDomain::new(xrcd));
+            let adopted = state.adopt(KernelQp::from_raw(header));
+            let state = Self(Some(Mutex::new(state)));
+            match adopted {
+                Ok(()) => Ok(state),
+                Err(error) => state.destroy(header).and(Err(error)),
+            }
+        }
+    }
+
+    /// # Safety
+    /// It is for an XRC target that was opened in `xrcd`.
+    pub unsafe fn opened(xrcd: *mut ibv_xrcd) -> Self {
+        // SAFETY: the caller's promise.
+        Self(Some(Mutex::new(State::opened(unsafe { TargetDomain::new(xrcd) }))))
+    }
+
+    /// # Safety
+    /// `header` is the live QP that this is for. If this succeeds, nothing uses it afterwards.
+    pub unsafe fn destroy(&self, header: *mut ibv_qp) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let qp = KernelQp::from_raw(header);
+            self.lock().iter_mut().for_each(|state| state.prepare_to_destroy(qp));
+            qp.destroy()
+        }
+    }
+
+    /// No holder leaves it half changed, so poison means nothing.
+    fn lock(&self) -> Option<MutexGuard<'_, State>> {
+        self.0.as_ref().map(|state| state.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
 
 pub extern "C" fn modify_qp(
     qp: Object<Qp>,
@@ -22,63 +85,68 @@ pub extern "C" fn modify_qp(
     status("ibv_modify_qp", || {
         let (attributes, mask) = (attributes.ok_or(NULL_ARGUMENT)?, mask as u32);
         let context = OpenContext::of(qp.not_inherited()?);
-        // RESET would lose an SRQ's receive that a message is filling. ERR completes it, and the
-        // kernel goes that way itself to destroy a QP.
-        let is_reset = mask == IBV_QP_STATE && attributes.qp_state == IBV_QPS_RESET;
-        let in_error = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() };
-        let enter_error = || tell_kernel(qp, &in_error, mask);
-        // iWARP's connection manager changes the state without telling us, so we follow none.
-        let Some(pair) = qp.pair().ok().filter(|_| !context.iwarp) else {
-            if is_reset && !context.iwarp {
-                // It is an XRC target, whose state other processes change. RESET refuses this.
-                let _ = enter_error();
-            }
-            return tell_kernel(qp, attributes, mask);
+        let in_kernel = || match qp.number.lock() {
+            Some(mut state) => state.modify(KernelQp::of(qp), attributes, mask),
+            None => modify_iwarp(qp, attributes, mask),
         };
-        let change = Modification {
-            state: (mask & IBV_QP_STATE != 0).then_some(attributes.qp_state),
-            is_loopback: (mask & IBV_QP_AV != 0).then(|| is_loopback(context, &attributes.ah_attr)),
+        let Some(pair) = qp.pair().ok().filter(|_| !context.iwarp) else { return in_kernel() };
+        let state = (mask & IBV_QP_STATE != 0).then_some(attributes.qp_state);
+        let is_loopback = match state {
+            // On its way to ERR, a QP with no peer becomes its own.
+            Some(IBV_QPS_ERR) => qp.number.lock().is_some_and(|it| !it.has_peer()).then_some(true),
+            _ => (mask & IBV_QP_AV != 0).then(|| gids::is_loopback(context, &attributes.ah_attr)),
         };
-        pair.modify(change, |before| {
-            if is_reset && qp.has_srq && matches!(before, IBV_QPS_RTR | IBV_QPS_RTS | IBV_QPS_SQD) {
-                enter_error()?;
-            }
-            qp.number.modify(qp, before, attributes, mask)
-        })
+        pair.modify(Modification { state, is_loopback }, |_| in_kernel())
     })
 }
 
-/// When in doubt, do without EDPM.
-fn is_loopback(context: OpenContext, path: &ibv_ah_attr) -> bool {
-    // SAFETY: both members of the union are plain bytes.
-    let destination = unsafe { path.grh.dgid.raw };
-    context.source_gid(path).ok().is_none_or(|source| source == destination)
+/// The kernel accepts RESET on iWARP, but never tells the firmware. So it is refused unless there
+/// is nothing to undo: no connection, and no receive that has yet to be flushed.
+fn modify_iwarp(qp: Object<Qp>, attributes: &ibv_qp_attr, mask: u32) -> Result<()> {
+    if mask & IBV_QP_STATE != 0 && attributes.qp_state == IBV_QPS_RESET {
+        let mut now = ibv_qp_attr::default();
+        KernelQp::of(qp).query(&mut now)?;
+        let is_unused = now.qp_state < IBV_QPS_RTS && !qp.pair()?.has_outstanding_receives();
+        let in_use = Error::unsupported("iWARP cannot reset a QP in use; move it to ERR first");
+        require(is_unused || now.qp_state == IBV_QPS_ERR, in_use)?;
+    }
+    KernelQp::of(qp).modify(attributes, mask)
 }
 
+/// The mask is only a hint, so everything is reported.
 pub extern "C" fn query_qp(
     qp: Object<Qp>,
     attributes: Option<&mut ibv_qp_attr>,
-    mask: c_int,
+    _mask: c_int,
     initial: Option<&mut ibv_qp_init_attr>,
 ) -> c_int {
     status("ibv_query_qp", || {
         let (attributes, initial) = attributes.zip(initial).ok_or(NULL_ARGUMENT)?;
-        // The mask is only a hint, and programs pass -1 for everything.
-        let mask = mask & (IBV_QP_RATE_LIMIT - 1) as c_int;
-        let mut command = Command::<ib_uverbs_query_qp>::default();
-        // SAFETY: the QP is live, and the two structs are ours to fill.
-        qp.not_inherited()?.number.query(attributes, |attributes| unsafe {
-            command!(ibv_cmd_query_qp(qp.public(), attributes, mask, initial; command))
-        })?;
+        let in_kernel = KernelQp::of(qp.not_inherited()?);
+        match qp.number.lock() {
+            Some(mut state) => state.query(in_kernel, attributes),
+            None => in_kernel.query(attributes),
+        }?;
         // The kernel does not know what our queues hold, and says that every QP signals all.
-        (attributes.cap, initial.cap) = (qp.capacity, qp.capacity);
-        initial.sq_sig_all = qp.sq_sig_all.into();
+        attributes.cap = qp.capacity;
+        let header = qp.public();
+        // SAFETY: the QP is live, and libibverbs does not change these fields.
+        *initial = unsafe {
+            ibv_qp_init_attr {
+                qp_context: (*header).qp_context,
+                send_cq: (*header).send_cq,
+                recv_cq: (*header).recv_cq,
+                srq: (*header).srq,
+                qp_type: (*header).qp_type,
+                cap: qp.capacity,
+                sq_sig_all: qp.sq_sig_all.into(),
+            }
+        };
         Ok(())
     })
 }
 
 pub extern "C" fn destroy_qp(qp: Doomed<Qp>) -> c_int {
-    // SAFETY: the header is live, and the command that created or opened the QP filled it.
-    let release = |qp: Object<Qp>| unsafe { command!(ibv_cmd_destroy_qp(qp.public())) };
-    status("ibv_destroy_qp", || qp.destroy(release))
+    // SAFETY: the QP is live, and is freed if this succeeds.
+    status("ibv_destroy_qp", || qp.destroy(|qp| unsafe { qp.number.destroy(qp.public()) }))
 }

@@ -1,6 +1,7 @@
 //! Creating and opening QPs.
 
 use std::ffi::c_int;
+use std::ptr::null_mut;
 
 use qedr_hsi::{ELEMENT_BYTES, MAX_SGES, MAX_SQ_WQE_ELEMENTS, RING_PAGE_BYTES};
 use rdma_core_sys::kernel::*;
@@ -12,6 +13,7 @@ use super::domain::{Pd, Xrcd};
 use super::kernel::{command, library};
 use super::object::{Blank, Object};
 use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, created, only_known};
+use super::qp::KernelState;
 use super::queues::{Cq, Qp, Queues, Srq};
 use super::variants;
 use crate::error::{Error, Result, require};
@@ -115,11 +117,16 @@ unsafe fn create(
         let mut command = Command::<ib_uverbs_create_qp>::default();
         let mut response = ib_uverbs_create_qp_resp::default();
         // SAFETY: the caller vouches for the objects, and the header is blank.
-        unsafe {
+        let kernel = unsafe {
             Object::<Xrcd>::named(wanted.xrcd, raw)?;
-            command!(ibv_cmd_create_qp_ex(raw, blank.raw_header(), &mut wanted; command, response))?;
-        }
-        return Ok(without_queues(blank));
+            KernelState::create(
+                context,
+                blank.public(),
+                wanted.xrcd,
+                || command!(ibv_cmd_create_qp_ex(raw, blank.raw_header(), &mut wanted; command, response)),
+            )?
+        };
+        return Ok(without_queues(blank, kernel));
     }
     let offered = BASIC_OPS | ATOMIC_OPS | if context.iwarp { 0 } else { IMMEDIATE_OPS };
     only_known(send_ops.unwrap_or(0), offered, "an opcode that this device lacks")?;
@@ -135,10 +142,16 @@ unsafe fn create(
     let mut response = Response::<ib_uverbs_create_qp_resp, qedr_create_qp_uresp>::default();
     let mask = blank.raw_header().wrapping_byte_add(library()?.qp_mask_offset).cast::<u32>();
     // SAFETY: the plan has checked the objects. The header is blank, and has the mask inside it.
-    unsafe {
-        command!(ibv_cmd_create_qp_ex(raw, blank.raw_header(), &mut wanted; command, response))?;
+    let kernel = unsafe {
+        let kernel = KernelState::create(
+            context,
+            blank.public(),
+            null_mut(),
+            || command!(ibv_cmd_create_qp_ex(raw, blank.raw_header(), &mut wanted; command, response)),
+        )?;
         *mask |= if send_ops.is_some() { QP_IS_EXTENDED } else { 0 };
-    }
+        kernel
+    };
 
     let caps = SendCaps {
         max_inline: context.max_inline,
@@ -156,10 +169,10 @@ unsafe fn create(
         Ok(qp) => {
             *granted = qp.capacity;
             variants::install_batch(&mut blank.header().public, Vector::detect());
-            Ok(blank.finish(qp))
+            Ok(blank.finish(Qp { number: kernel, ..qp }))
         }
         // SAFETY: the kernel has just filled the header.
-        Err(error) => unsafe { command!(ibv_cmd_destroy_qp(blank.public())) }.and(Err(error)),
+        Err(error) => unsafe { kernel.destroy(blank.public()) }.and(Err(error)),
     }
 }
 
@@ -290,7 +303,7 @@ impl Plan<'_> {
     }
 }
 
-fn without_queues(mut blank: Blank<Qp>) -> *mut ibv_qp {
+fn without_queues(mut blank: Blank<Qp>, kernel: KernelState) -> *mut ibv_qp {
     variants::install_batch(&mut blank.header().public, None);
     let capacity = ibv_qp_cap::default();
     blank.finish(Qp {
@@ -298,7 +311,7 @@ fn without_queues(mut blank: Blank<Qp>) -> *mut ibv_qp {
         capacity,
         sq_sig_all: false,
         has_srq: false,
-        number: Default::default(),
+        number: kernel,
         domain: None,
     })
 }
@@ -316,10 +329,11 @@ pub unsafe extern "C" fn open_qp(
         let mut command = Command::<ib_uverbs_open_qp>::default();
         let mut response = ib_uverbs_create_qp_resp::default();
         // SAFETY: the caller vouches for the domain, and the header is blank and has that size.
-        unsafe {
+        let kernel = unsafe {
             Object::<Xrcd>::named(wanted.xrcd, raw)?;
             command!(ibv_cmd_open_qp(raw, blank.raw_header(), size, wanted; command, response))?;
-        }
-        Ok(without_queues(blank))
+            KernelState::opened(wanted.xrcd)
+        };
+        Ok(without_queues(blank, kernel))
     })
 }

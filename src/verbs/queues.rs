@@ -5,7 +5,7 @@ use rdma_core_sys::verbs::{ibv_cq, ibv_cq_ex, ibv_qp, ibv_qp_cap, ibv_srq};
 
 use super::domain::Domain;
 use super::object::Body;
-use super::qp_number::Number;
+use super::qp::KernelState;
 use crate::error::Refusal;
 use crate::hw::heap::Shared;
 use crate::queue::cq::CompletionQueue;
@@ -40,7 +40,7 @@ pub struct Qp {
     pub capacity: ibv_qp_cap,
     pub sq_sig_all: bool,
     pub has_srq: bool,
-    pub number: Number,
+    pub number: KernelState,
     pub domain: Option<Shared<Domain>>,
 }
 

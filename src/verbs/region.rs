@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use rdma_core_sys::kernel::{ib_uverbs_reg_mr, ib_uverbs_reg_mr_resp};
 use rdma_core_sys::provider::{self, Command};
-use rdma_core_sys::verbs::{IBV_ACCESS_ON_DEMAND, ibv_mr};
+use rdma_core_sys::verbs::{IBV_ACCESS_ON_DEMAND, IBV_ACCESS_ZERO_BASED, ibv_mr};
 
 use super::domain::{Domain, Pd};
 use super::kernel::command;
@@ -12,6 +12,7 @@ use super::object::{Blank, Body, Doomed, Object};
 use super::outcome::{created, status};
 use crate::error::{Error, require};
 use crate::hw::heap::Shared;
+use crate::hw::pages::page_size;
 
 pub struct Mr {
     _domain: Shared<Domain>,
@@ -31,6 +32,12 @@ pub extern "C" fn reg_mr(
 ) -> *mut ibv_mr {
     created("ibv_reg_mr", || {
         require(access as u32 & IBV_ACCESS_ON_DEMAND == 0, Error::unsupported("on-demand paging"))?;
+        // The kernel ignores this flag, but an iova of 0 means the same. It takes only an iova that
+        // is as far into a page as the start is.
+        let is_zero_based = access as u32 & IBV_ACCESS_ZERO_BASED != 0;
+        let unaligned = Error::unsupported("a zero-based region must start at a page boundary");
+        require(!is_zero_based || start.is_multiple_of(page_size()), unaligned)?;
+        let iova = if is_zero_based { 0 } else { iova };
         let blank = Blank::new()?;
         let (domain, mr) = (pd.public(), blank.raw_header());
         let mut command = Command::<ib_uverbs_reg_mr>::default();

@@ -36,7 +36,7 @@ fn a_qp_that_never_reached_rts_flushes_each_request_once_and_in_order() {
             }
             assert_eq!([poll_all(&a.send_cq, 4), poll_all(&a.recv_cq, 4)], [[], []]);
         }
-        assert_eq!(counters().send_wqes, 0);
+        assert_eq!(counters().packets_sent, 0);
     });
 }
 

@@ -72,3 +72,45 @@ fn iwarp_posts_in_any_state_because_the_kernel_connects_it() {
         assert_eq!(recovery_record(&a.qp), 1);
     });
 }
+
+#[test]
+fn iwarp_refuses_a_reset_that_the_firmware_would_not_follow() {
+    ours().flags(["--iwarp"]).test(|| {
+        let pair = Pair::in_reset(&Host::both(), Setup::default());
+        let Pair { a, b, link } = &pair;
+        b.qp.to_init(link).and_then(|()| b.qp.move_to(IBV_QPS_RESET)).unwrap();
+        b.post_recv(&b.receives(0..2)).unwrap();
+        assert_eq!(code(b.qp.move_to(IBV_QPS_RESET)), EOPNOTSUPP);
+        pair.connect();
+        for end in [a, b] {
+            assert_eq!(code(end.qp.move_to(IBV_QPS_RESET)), EOPNOTSUPP);
+            assert_eq!(end.qp.state().unwrap(), IBV_QPS_RTS);
+        }
+        a.qp.post_send(&[a.send(7)]).unwrap();
+        assert_eq!(statuses(&take(&b.recv_cq, 1)), [(0, IBV_WC_SUCCESS)]);
+        b.qp.move_to(IBV_QPS_ERR).unwrap();
+        assert_eq!(statuses(&take(&b.recv_cq, 1)), [(1, IBV_WC_WR_FLUSH_ERR)]);
+        b.qp.move_to(IBV_QPS_RESET).unwrap();
+    });
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_zero_based_region_is_addressed_by_offset_or_refused() {
+    ours().test(|| {
+        let pair = Pair::new();
+        let (Pair { a, b, .. }, access) = (&pair, FULL_ACCESS | IBV_ACCESS_ZERO_BASED);
+        let region = b.host.pd.register_with(8192, access, None).unwrap();
+        a.memory.write(0, b"by index");
+        let at = Remote { addr: 4100, ..region.remote(0) };
+        a.qp.post_send(&[SendWr { op: Op::Write(at), ..a.send(1) }]).unwrap();
+        assert_eq!(statuses(&take(&a.send_cq, 1)), [(1, IBV_WC_SUCCESS)]);
+        assert_eq!(region.read(4100, 8), b"by index");
+
+        let start = region.remote(8).addr;
+        let register = library().unwrap().ibv_reg_mr_iova2;
+        // SAFETY: the PD and the memory are live.
+        assert!(unsafe { register(b.host.pd.raw(), start as *mut _, 8, start, access) }.is_null());
+        assert_eq!(std::io::Error::last_os_error().raw_os_error(), Some(EOPNOTSUPP));
+    });
+}

@@ -7,11 +7,14 @@
 #[path = "../programs/compile.rs"]
 mod compile;
 mod control;
+mod early_errors;
 mod guest;
+mod loopback;
+mod nic;
+mod numbers;
 mod options;
 mod packages;
 mod pyverbs;
-mod reset;
 mod run;
 mod selftest;
 mod soft_roce;

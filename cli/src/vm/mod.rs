@@ -86,7 +86,9 @@ pub fn run(
 fn settings(options: &Options) -> Result<Settings> {
     let Options { device, quirks, faults, .. } = options;
     ensure!(!device.inert, "--inert needs --emulate, where the program can reach the NIC's rings");
-    let is_of_card = |limit: &&_| matches!(limit, KernelLimit::NoDpm | KernelLimit::NoAtomics);
+    let is_of_card = |limit: &&_| {
+        matches!(limit, KernelLimit::NoDpm | KernelLimit::NoAtomics | KernelLimit::KeepsQpNumbers)
+    };
     if let Some(limit) = device.kernel.iter().find(|limit| !is_of_card(limit)) {
         let name = limit.to_possible_value().map(|value| value.get_name().to_owned());
         bail!("--kernel {} needs --emulate: the guest's is a real one", name.unwrap_or_default());

@@ -75,7 +75,7 @@ pub enum Call {
     Objects,
     FailCommand(u64),
     FailMmap(u64),
-    KillNic { cmd_fd: RawFd },
+    TakeNextFreedNumber { cmd_fd: RawFd },
 }
 
 /// Takes a [`Call`] as JSON and writes the answer as JSON. Returns its length, or minus an errno.
@@ -117,9 +117,10 @@ pub fn fail_mmap(nth: u64) -> io::Result<()> {
     call(&Call::FailMmap(nth))
 }
 
-/// Stops this process from sending or receiving packets on the context's NIC, for good.
-pub fn kill_nic(cmd_fd: RawFd) -> io::Result<()> {
-    call(&Call::KillNic { cmd_fd })
+/// Has the next QP number that a RESET frees on the context's NIC taken at once, and for good, as
+/// if by another process.
+pub fn take_next_freed_number(cmd_fd: RawFd) -> io::Result<()> {
+    call(&Call::TakeNextFreedNumber { cmd_fd })
 }
 
 /// Whether this process runs under the emulator.

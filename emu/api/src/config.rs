@@ -12,6 +12,8 @@ pub const CONFIG_FILE: &str = "config.json";
 pub const QUIRKS_FILE: &str = "quirks.json";
 /// In the directory: each process's tally, in host byte order.
 pub const TALLY_DIRECTORY: &str = "tallies";
+/// In the directory, with a NIC's index after it: the QP numbers that no process will free.
+pub const LEAKS_FILE: &str = "leaks";
 /// In the directory: a link to the library that first served a device.
 pub const PROVIDER_LINK: &str = "provider";
 /// In the directory: a link to the file of `--record`.
@@ -54,7 +56,7 @@ pub struct Device {
     #[cfg_attr(feature = "clap", arg(long))]
     pub iwarp: bool,
 
-    /// Behave like an older or more limited kernel (comma-separated)
+    /// Behave like an older, more limited or different kernel (comma-separated)
     #[cfg_attr(feature = "clap", arg(long, value_name = "LIMIT", value_delimiter = ','))]
     pub kernel: Vec<KernelLimit>,
 
@@ -87,6 +89,10 @@ pub enum KernelLimit {
     NoDpm,
     /// The PCIe path has no atomics
     NoAtomics,
+    /// A QP keeps its number until it is destroyed, as with Marvell's driver
+    KeepsQpNumbers,
+    /// The port has no GID
+    NoGids,
 }
 
 /// The ways in which the NIC differs from what this provider infers.
@@ -166,7 +172,7 @@ impl Device {
         self.kernel.contains(&limit)
     }
 
-    /// Entries in the port's GID table. Only the first is in use.
+    /// Entries in the port's GID table.
     pub fn gid_table_length(&self) -> u32 {
         if self.iwarp { 1 } else { 128 }
     }

@@ -1,16 +1,20 @@
 //! The part of `/sys` that describes the emulated devices, and the GID table that it shows.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::config::{self, Config, DEVICE_NUMBER, Device, PCI_DEVICE, PCI_VENDOR};
+use crate::config::{self, Config, DEVICE_NUMBER, Device, KernelLimit, PCI_DEVICE, PCI_VENDOR};
 
 /// The variable that points libibverbs at the tree.
 pub const VARIABLE: &str = "SYSFS_PATH";
 
 /// The network interface of every GID: the one that the packets really cross.
 pub const INTERFACE: &str = "lo";
+
+/// A file that opens, and gives EINVAL when it is read, as the attributes of an empty GID do.
+const UNREADABLE: &str = "/proc/self/ns/mnt";
 
 const LINK_LOCAL_PREFIX: [u8; 8] = [0xfe, 0x80, 0, 0, 0, 0, 0, 0];
 
@@ -28,6 +32,7 @@ pub struct GidEntry {
 pub fn gid_table(address: Ipv4Addr, device: &Device) -> Vec<GidEntry> {
     let (ipv4, link_local) = (address.to_ipv6_mapped(), link_local_gid(address));
     let entries: &[_] = match device.iwarp {
+        _ if device.has(KernelLimit::NoGids) => &[],
         true => &[(ipv4, false)],
         false => &[(ipv4, true), (link_local, true), (ipv4, false), (ipv4, true)],
     };
@@ -116,6 +121,12 @@ fn write_port(port: &Path, address: Ipv4Addr, device: &Device) -> io::Result<()>
         let kind = if entry.is_roce_v2 { "RoCE v2" } else { "IB/RoCE v1" };
         put(port, &format!("gid_attrs/types/{index}"), kind)?;
         put(port, &format!("gid_attrs/ndevs/{index}"), INTERFACE)?;
+    }
+    for attribute in ["gid_attrs/types", "gid_attrs/ndevs"].map(|name| port.join(name)) {
+        fs::create_dir_all(&attribute)?;
+        for index in table.len()..device.gid_table_length() as usize {
+            symlink(UNREADABLE, attribute.join(index.to_string()))?;
+        }
     }
     put(port, "pkeys/0", "0xffff")
 }

@@ -1,17 +1,21 @@
 //! How `qed` gives icids to QPs.
 //!
-//! On RoCE it frees a QP's icids when the QP goes to RESET, though the QP keeps using them. The
-//! next QP to be created then has the same number, and the NIC has one context for the two.
+//! On RoCE, Linux's frees a QP's icids when the QP goes to RESET, though the QP keeps using them.
+//! The next QP to be created then has the same number, and the NIC has one context for the two. It
+//! frees none for a QP that is destroyed in RESET, and an XRC sender's only if it has been in RTS.
+//! Marvell's frees them when the QP is destroyed, and at no other time.
 
 use std::collections::BTreeSet;
+use std::mem::take;
 use std::ops::{Index, IndexMut};
 
+use qedr_emu_api::config::{Device, KernelLimit};
 use slab::Slab;
 
 use crate::host::Host;
 use crate::nic::Nic;
 use crate::pair::Qp;
-use crate::qp::{Attributes, QpSpec, State};
+use crate::qp::{Attributes, QpSpec, Receives, State};
 
 pub type QpId = usize;
 
@@ -21,26 +25,47 @@ pub struct QpTable<T> {
     by_icid: BTreeSet<(u16, QpId)>,
     free: BTreeSet<u16>,
     supplied: usize,
+    keeps_numbers: bool,
+    has_rival: bool,
 }
 
 struct Entry<T> {
     icid: u16,
-    is_reset: bool,
+    is_xrc_sender: bool,
+    /// Whether Linux would free its icid if it were destroyed now.
+    is_freeable: bool,
     /// Its context, while the NIC does not hold that.
     displaced: Option<Qp>,
     data: T,
 }
 
-impl<T> Default for QpTable<T> {
-    fn default() -> Self {
-        Self { entries: Slab::new(), by_icid: BTreeSet::new(), free: BTreeSet::new(), supplied: 0 }
-    }
-}
-
 impl<T> QpTable<T> {
-    /// Adds even icids to those that may be given out.
-    pub fn supply(&mut self, icids: impl IntoIterator<Item = u16>) {
-        self.supplied += icids.into_iter().filter(|icid| self.free.insert(*icid)).count();
+    pub fn new(device: &Device) -> Self {
+        Self {
+            entries: Slab::new(),
+            by_icid: BTreeSet::new(),
+            free: BTreeSet::new(),
+            supplied: 0,
+            keeps_numbers: device.iwarp || device.has(KernelLimit::KeepsQpNumbers),
+            has_rival: false,
+        }
+    }
+
+    /// Adds an even icid to those that may be given out, or to those that have leaked.
+    pub fn supply(&mut self, icid: u16, has_leaked: bool) {
+        self.supplied += 1;
+        self.free.extend((!has_leaked).then_some(icid));
+    }
+
+    /// The next icid that a RESET frees goes to a QP of some other process.
+    pub fn take_next_freed(&mut self) {
+        self.has_rival = true;
+    }
+
+    /// Whether `icid` would stay taken if every QP were destroyed now.
+    pub fn would_leak(&self, icid: u16) -> bool {
+        let frees_it = |id: QpId| self.keeps_numbers || self.entries[id].is_freeable;
+        !self.free.contains(&icid) && !self.sharing(icid).any(frees_it)
     }
 
     pub fn has_free_icid(&self) -> bool {
@@ -65,7 +90,9 @@ impl<T> QpTable<T> {
     pub fn create(&mut self, nic: &mut Nic, spec: QpSpec, data: T) -> Option<QpId> {
         let icid = self.free.pop_first()?;
         let displaced = Some(Qp::new(icid, nic.sq_icid(icid), spec));
-        let id = self.entries.insert(Entry { icid, is_reset: true, displaced, data });
+        let is_xrc_sender = matches!(spec.receives, Receives::None);
+        let entry = Entry { icid, is_xrc_sender, is_freeable: false, displaced, data };
+        let id = self.entries.insert(entry);
         self.by_icid.insert((icid, id));
         if self.holder(icid).is_none() {
             self.install(nic, id);
@@ -105,21 +132,25 @@ impl<T> QpTable<T> {
             self.install(nic, id);
         }
         self.visit(nic, id, |nic, icid| nic.modify_qp(host, icid, state, attributes));
-        self.entries[id].is_reset = state == State::Reset;
-        if state == State::Reset && !nic.shared.iwarp {
+        let Entry { is_xrc_sender, is_freeable, .. } = &mut self.entries[id];
+        if state != State::Reset {
+            *is_freeable |= !*is_xrc_sender || state == State::ReadyToSend;
+        } else if (take(is_freeable) || !*is_xrc_sender)
+            && !self.keeps_numbers
+            && !take(&mut self.has_rival)
+        {
             self.free.insert(icid);
         }
     }
 
     /// Writes no CQE.
     pub fn destroy(&mut self, nic: &mut Nic, id: QpId) -> T {
-        let Entry { icid, is_reset, displaced, data } = self.entries.remove(id);
+        let Entry { icid, is_freeable, displaced, data, .. } = self.entries.remove(id);
         self.by_icid.remove(&(icid, id));
         if displaced.is_none() {
             nic.remove_qp(icid);
         }
-        // `qed` frees nothing for a QP in RESET. Where that is merely a leak, it is left out.
-        if !is_reset || self.sharing(icid).next().is_none() {
+        if is_freeable || self.keeps_numbers {
             self.free.insert(icid);
         }
         data

@@ -41,11 +41,11 @@ impl Qp {
         self.connection.attributes = attributes;
         if state == State::Reset {
             (self.requester, self.responder) = (None, None);
-            self.sq.iter_mut().for_each(Queue::reset);
-            self.rq.iter_mut().for_each(Queue::reset);
-        } else if self.connection.state == State::Error {
-            // The kernel does not know of errors that the firmware met, so it lets this through.
-            return;
+            // On iWARP the firmware is not told, and goes on from where it was in each ring.
+            if !env.shared.iwarp {
+                self.sq.iter_mut().for_each(Queue::reset);
+                self.rq.iter_mut().for_each(Queue::reset);
+            }
         }
         // An iWARP connection has both halves or neither, and always flushes.
         let is_whole = state == State::ReadyToSend || env.shared.iwarp && state == State::Error;
@@ -55,7 +55,10 @@ impl Qp {
         if is_whole {
             self.requester.get_or_insert_with(|| Requester::new(attributes.sq_psn));
         }
-        self.connection.state = state;
+        // The kernel does not know of errors that the firmware met, so it lets any move through.
+        if state == State::Reset || self.connection.state != State::Error {
+            self.connection.state = state;
+        }
         self.work(env);
     }
 

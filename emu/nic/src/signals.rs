@@ -111,8 +111,9 @@ impl Nic {
         let is_heard = self.recovery.hears(host) && self.shared.iwarp == producer.is_none();
         let announces_one = self.quirks.has(Quirk::RqDoorbellPerReceive);
         self.with_qp(host, icid, |qp, env| {
-            let is_heard = is_heard && qp.hears_rq(env.shared.iwarp);
-            let Some(rq) = &mut qp.rq else { return };
+            // A responder starts at the head of the ring, whatever was rung before it existed.
+            let exists = qp.hears_rq(env.shared.iwarp);
+            let Some(rq) = qp.rq.as_mut().filter(|_| exists) else { return };
             let producer = match producer.unwrap_or(rq.posted()) {
                 count if announces_one && count != rq.posted() => rq.posted().wrapping_add(1),
                 count => count,

@@ -1,6 +1,7 @@
 //! What the kernel keeps between commands: its records of each NIC, context and object.
 
 pub mod events;
+mod leaks;
 
 use std::sync::Arc;
 
@@ -9,14 +10,38 @@ use rdma_core_sys::kernel::ib_uverbs_query_qp_resp;
 use slab::Slab;
 
 use self::events::{EventFile, Listeners};
+use self::leaks::Leaks;
+use crate::run::Run;
 
 /// What the kernel keeps for one NIC.
-#[derive(Default)]
 pub struct Driver {
     pub listeners: Listeners,
     pub pds: Slab<()>,
     pub xrcds: Slab<Domain>,
     pub qps: QpTable<Qp>,
+    leaks: Leaks,
+}
+
+impl Driver {
+    pub fn new(run: &Run, nic: usize) -> nix::Result<Self> {
+        Ok(Self {
+            listeners: Listeners::default(),
+            pds: Slab::new(),
+            xrcds: Slab::new(),
+            qps: QpTable::new(&run.config.device),
+            leaks: Leaks::open(run, nic)?,
+        })
+    }
+
+    /// Takes over icids, some of which an earlier process may have leaked.
+    pub fn supply(&mut self, icids: impl Iterator<Item = u16>) {
+        icids.for_each(|icid| self.qps.supply(icid, self.leaks.contains(icid)));
+    }
+
+    /// To be called after each change to a QP that has `icid`.
+    pub fn note_leak(&self, icid: u16) {
+        self.leaks.set(icid, self.qps.would_leak(icid));
+    }
 }
 
 pub struct Context {

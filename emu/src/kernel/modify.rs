@@ -169,6 +169,10 @@ impl Caller<'_> {
         }
         let qp = &mut self.driver().qps[id];
         let from = u32::from(qp.settings.qp_state);
+        // On iWARP, `qed` ignores a move from RTS to any earlier state.
+        if is_iwarp && from == IBV_QPS_RTS && u32::from(request.qp_state) < IBV_QPS_RTS {
+            mask &= !IBV_QP_STATE;
+        }
         let to = if mask & IBV_QP_STATE != 0 { request.qp_state.into() } else { from };
         let (_, mut state) = *STATES.iter().find(|(code, _)| *code == to).ok_or(Errno::EINVAL)?;
         if !is_iwarp {

@@ -49,6 +49,7 @@ impl Caller<'_> {
         let qps = &mut self.machine.drivers[index].qps;
         let id = qps.create(&mut self.machine.nics[index], spec, qp).ok_or(Errno::ENOMEM)?;
         let icid = qps.icid(id).ok_or(Errno::ENOMEM)?;
+        self.driver().note_leak(icid);
         let qp_handle = self.add_with_events(Kind::Qp(id), uses, request.user_handle, None);
         if spec.sends.is_some() {
             data.response.put(&self.describe_doorbells(qp_handle, icid, spec.receives))?;
@@ -142,20 +143,24 @@ impl Caller<'_> {
 
     /// A process takes icids in blocks. They are even, and 0 is the kernel's own QP.
     fn ensure_free_icid(&mut self) -> Result<()> {
-        require(self.driver().qps.count() < self.max_qps(), Errno::ENOMEM)?;
-        if !self.driver().qps.has_free_icid() {
+        loop {
+            require(self.driver().qps.count() < self.max_qps(), Errno::ENOMEM)?;
+            if self.driver().qps.has_free_icid() {
+                return Ok(());
+            }
             let (nic, address) = (self.nic_index(), self.address());
             let (icids, port, socket) = self.machine.bus.wire.claim_block(nic, address)?;
             self.machine.service.iter().try_for_each(|service| service.watch(socket, port))?;
-            self.driver().qps.supply(icids.step_by(2).filter(|icid| *icid != 0));
+            self.driver().supply(icids.step_by(2).filter(|icid| *icid != 0));
         }
-        Ok(())
     }
 
     pub(super) fn move_qp(&mut self, id: QpId, state: State, attributes: Attributes) {
         let (nic, machine) = (self.nic_index(), &mut *self.machine);
         let mut host = Slot { nic, bus: &mut machine.bus };
-        machine.drivers[nic].qps.modify(&mut machine.nics[nic], &mut host, id, state, attributes);
+        let driver = &mut machine.drivers[nic];
+        driver.qps.modify(&mut machine.nics[nic], &mut host, id, state, attributes);
+        driver.qps.icid(id).inspect(|icid| driver.note_leak(*icid));
     }
 
     /// Linux moves a connected QP to the error state before it destroys it.
@@ -175,6 +180,7 @@ impl Caller<'_> {
             let address = qps.icid(id).map(|icid| QpAddress { nic, icid });
             machine.unpaired.take_if(|unpaired| Some(*unpaired) == address);
             qps.destroy(&mut machine.nics[nic], id);
+            address.inspect(|address| machine.drivers[nic].note_leak(address.icid));
         }
     }
 }

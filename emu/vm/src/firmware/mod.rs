@@ -77,7 +77,6 @@ pub struct Firmware {
     unpaired: Option<QpAddress>,
 }
 
-#[derive(Default)]
 struct Tables {
     qps: QpTable<qp::Qp>,
     /// The DMA windows that close with each object.
@@ -100,9 +99,9 @@ impl Firmware {
         Self {
             nics: std::array::from_fn(|nic| Nic::new(ADDRESSES[nic], device).with_quirks(quirks)),
             tables: std::array::from_fn(|_| {
-                let mut tables = Tables::default();
-                tables.qps.supply(qp::icids(device.iwarp));
-                tables
+                let mut qps = QpTable::new(device);
+                qp::icids(device.iwarp).for_each(|icid| qps.supply(icid, false));
+                Tables { qps, windows: BTreeMap::new(), newest: BTreeMap::new() }
             }),
             has_dpm: !device.has(KernelLimit::NoDpm),
             windows: device.dpm_windows.unwrap_or(DEFAULT_WINDOWS),

@@ -1,0 +1,352 @@
+//! No QP's number is lost or shared, whether the kernel frees it at RESET or keeps it.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+use std::thread;
+
+use qedr_client::sys::*;
+use qedr_client::{Link, Qp, connect_pair};
+use qedr_emu_api::Fault;
+use qedr_tests::{Emulated, Provider};
+
+use crate::early_errors;
+use crate::guest::{self, Guest};
+use crate::nic::{KINDS, Nic, assert_all_work};
+
+const KEEPS_NUMBERS: &str = "--kernel keeps-qp-numbers";
+const KERNELS: [&str; 2] = ["", KEEPS_NUMBERS];
+/// More than any test has QPs at once.
+const SAMPLE: u32 = 64;
+
+fn on_both_kernels(body: impl Fn(&[Nic; 2])) {
+    for kernel in KERNELS {
+        Emulated::ours().nics(2).flags(kernel.split_whitespace()).test(|| without_leak(&body));
+    }
+}
+
+fn without_leak(body: impl FnOnce(&[Nic; 2])) {
+    let nics = Nic::both();
+    body(&nics);
+    assert_eq!(nics.each_ref().map(leaked), [0; 2]);
+}
+
+/// How many numbers the next QPs pass over. The model gives out every second one, from 2.
+fn leaked(nic: &Nic) -> u32 {
+    let qps = nic.qps(IBV_QPT_RC, SAMPLE as usize);
+    qps.iter().for_each(|qp| qp.to_init(&Link::default()).unwrap());
+    let numbers = BTreeSet::from_iter(qps.iter().map(Qp::number));
+    assert_eq!(numbers.len(), qps.len());
+    (numbers.last().unwrap() & 0xffff) / 2 - SAMPLE
+}
+
+fn reset(qp: &Qp) {
+    qp.move_to(IBV_QPS_RESET).unwrap();
+    assert_eq!(qp.state().unwrap(), IBV_QPS_RESET);
+}
+
+/// A QP that the firmware has known, and that is now in RESET.
+fn used_qp(nic: &Nic, kind: ibv_qp_type) -> Qp {
+    let qp = nic.qp(kind);
+    connect_pair(&qp, &nic.qp(IBV_QPT_RC), &Link::default()).unwrap();
+    qp.move_to(IBV_QPS_ERR).unwrap();
+    reset(&qp);
+    qp
+}
+
+fn create_and_destroy(nic: &Nic, count: usize) {
+    KINDS.into_iter().for_each(|kind| (0..count).for_each(|_| drop(nic.qp(kind))));
+}
+
+/// Kills a child that holds five new RC QPs and five new XRC targets.
+#[allow(unsafe_code)]
+fn kill_a_holder() {
+    let mut status = 0;
+    // SAFETY: the child has the only thread that was at work, and does not return.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            let nic = Nic::open("qedr0");
+            let _held = [IBV_QPT_RC, IBV_QPT_XRC_RECV].map(|kind| nic.qps(kind, 5));
+            libc::raise(libc::SIGKILL);
+        }
+        assert_eq!(libc::waitpid(child, &mut status, 0), child);
+    }
+    assert_eq!(libc::WTERMSIG(status), libc::SIGKILL);
+}
+
+#[test]
+fn qps_that_are_never_modified_give_their_numbers_back() {
+    on_both_kernels(|[nic, _]| create_and_destroy(nic, 10_000));
+}
+
+#[test]
+fn a_killed_process_gives_its_numbers_back() {
+    for kernel in KERNELS {
+        Emulated::ours().nics(2).flags(kernel.split_whitespace()).test(|| {
+            kill_a_holder();
+            without_leak(|_| {});
+        });
+    }
+}
+
+/// Which shows that the model has the kernel's fault, and that the other tests can fail.
+#[test]
+fn stock_loses_numbers_on_linux_alone() {
+    for (kernel, lost) in [("", [10, 13]), (KEEPS_NUMBERS, [0, 0])] {
+        Emulated::stock().flags(kernel.split_whitespace()).test(|| {
+            kill_a_holder();
+            let nic = Nic::open("qedr0");
+            let by_death = leaked(&nic);
+            create_and_destroy(&nic, 1);
+            assert_eq!([by_death, leaked(&nic)], lost);
+        });
+    }
+}
+
+#[test]
+fn a_qp_destroyed_in_any_state_gives_its_number_back() {
+    on_both_kernels(|[nic, _]| {
+        let link = Link::default();
+        for (kind, steps) in KINDS.into_iter().flat_map(|kind| (1..=3).map(move |n| (kind, n))) {
+            for ending in [&[][..], &[IBV_QPS_RESET], &[IBV_QPS_ERR], &[IBV_QPS_ERR, IBV_QPS_RESET]]
+            {
+                let qp = nic.qp(kind);
+                let itself = qp.endpoint(&link).unwrap();
+                let moves: [&dyn Fn() -> _; 3] =
+                    [&|| qp.to_init(&link), &|| qp.to_rtr(&itself, &link), &|| qp.to_rts(&link)];
+                moves[..steps].iter().for_each(|step| step().unwrap());
+                ending.iter().for_each(|state| qp.move_to(*state).unwrap());
+            }
+        }
+    });
+}
+
+fn reuse_beside_a_new_qp(nics: &[Nic; 2]) {
+    for kind in KINDS {
+        let old = nics[0].qp(kind);
+        for state in [None, Some(IBV_QPS_ERR), None] {
+            state.inspect(|state| old.move_to(*state).unwrap());
+            reset(&old);
+            let between = nics[0].qp(kind);
+            old.to_init(&Link::default()).unwrap();
+            assert_all_work(nics, &[&old, &between, &nics[0].qp(kind)]);
+        }
+    }
+}
+
+#[test]
+fn a_qp_of_any_kind_is_used_again_beside_new_ones() {
+    on_both_kernels(reuse_beside_a_new_qp);
+}
+
+fn reuse_above_free_numbers(nics: &[Nic; 2]) {
+    for creates_first in [true, false] {
+        let lower = nics[0].qps(IBV_QPT_RC, 16);
+        let old = nics[0].qp(IBV_QPT_RC);
+        assert_all_work(nics, &[&old]);
+        drop(lower);
+        reset(&old);
+        if !creates_first {
+            old.to_init(&Link::default()).unwrap();
+        }
+        let new = nics[0].qps(IBV_QPT_RC, 17);
+        assert_all_work(nics, &Vec::from_iter(new.iter().chain([&old])));
+    }
+}
+
+#[test]
+fn a_qp_is_used_again_with_lower_numbers_free() {
+    on_both_kernels(reuse_above_free_numbers);
+}
+
+#[test]
+fn a_qp_is_used_again_on_a_full_card() {
+    on_both_kernels(|nics| {
+        let all = nics[0].qps(IBV_QPT_XRC_RECV, 8191);
+        let last = used_up(&nics[0]);
+        assert_all_work(nics, &[&last]);
+        drop(all);
+    });
+
+    fn used_up(nic: &Nic) -> Qp {
+        let qp = nic.qp(IBV_QPT_RC);
+        assert!(nic.xrcd.create_qp().is_err());
+        qp.to_init(&Link::default()).and_then(|()| qp.move_to(IBV_QPS_ERR)).unwrap();
+        reset(&qp);
+        qp
+    }
+}
+
+#[test]
+fn threads_never_take_each_others_numbers() {
+    on_both_kernels(|nics| {
+        let work = || {
+            Vec::from_iter((0..100).map(|turn| {
+                let near = &nics[0];
+                let qp =
+                    if turn % 2 == 0 { near.qp(IBV_QPT_RC) } else { used_qp(near, IBV_QPT_RC) };
+                reset(&qp);
+                qp.to_init(&Link::default()).unwrap();
+                qp
+            }))
+        };
+        let qps = thread::scope(|scope| [(); 4].map(|()| scope.spawn(work)).map(|it| it.join()));
+        let qps = qps.map(Result::unwrap);
+        assert_all_work(nics, &Vec::from_iter(qps.iter().flatten()));
+    });
+}
+
+/// Whether `action` needs more than `limit` of the kernel's commands.
+fn takes_more_commands(limit: u64, action: impl FnOnce()) -> bool {
+    let failed = || qedr_emu_api::counters().unwrap().faults.get(&Fault::FailedCommand).copied();
+    let before = failed();
+    qedr_emu_api::fail_command(limit + 1).unwrap();
+    action();
+    qedr_emu_api::fail_command(0).unwrap();
+    failed() != before
+}
+
+#[test]
+fn reset_and_destroy_cost_a_move_to_err_and_a_destroy() {
+    on_both_kernels(|[nic, _]| {
+        for kind in [IBV_QPT_RC, IBV_QPT_XRC_SEND] {
+            let qp = nic.qp(kind);
+            connect_pair(&qp, &nic.qp(IBV_QPT_RC), &Link::default()).unwrap();
+            assert!(!takes_more_commands(1, || qp.move_to(IBV_QPS_RESET).unwrap()));
+            assert!(!takes_more_commands(1, || drop(qp)));
+        }
+        let qp = nic.qp(IBV_QPT_RC);
+        assert!(takes_more_commands(0, || _ = qp.state()));
+    });
+}
+
+#[test]
+fn a_qp_whose_number_another_process_takes_fails_aloud() {
+    for kind in KINDS {
+        Emulated::ours().nics(2).test(|| {
+            let nics = Nic::both();
+            // The first reuse tries the kernel, with a RESET of its own.
+            used_qp(&nics[0], kind).to_init(&Link::default()).unwrap();
+            let qp = used_qp(&nics[0], kind);
+            qedr_emu_api::take_next_freed_number(nics[0].descriptor()).unwrap();
+            let init = || qp.to_init(&Link::default());
+            for refused in [init(), qp.move_to(IBV_QPS_RESET), init()] {
+                assert_eq!(refused.unwrap_err().raw_os_error(), Some(libc::EBUSY));
+            }
+            assert_eq!(qp.state().unwrap(), IBV_QPS_RESET);
+            drop(qp);
+            assert_eq!(leaked(&nics[0]), 1, "the other process still has it");
+        });
+    }
+}
+
+#[test]
+fn a_rival_does_not_make_linux_look_like_a_kernel_that_keeps_numbers() {
+    Emulated::ours().nics(2).test(|| {
+        let nics = Nic::both();
+        let qp = used_qp(&nics[0], IBV_QPT_RC);
+        qedr_emu_api::take_next_freed_number(nics[0].descriptor()).unwrap();
+        qp.to_init(&Link::default()).unwrap();
+        assert_all_work(&nics, &[&qp, &nics[0].qp(IBV_QPT_RC)]);
+    });
+}
+
+#[test]
+fn a_command_that_fails_during_reuse_loses_no_number() {
+    // A kernel that keeps numbers takes more commands to try, but no other kinds.
+    for (kernel, commands) in [("", 17), (KEEPS_NUMBERS, 6)] {
+        for nth in 0..commands {
+            Emulated::ours().nics(2).flags(kernel.split_whitespace()).test(|| {
+                without_leak(|nics| {
+                    let lower = nics[0].qps(IBV_QPT_RC, 2);
+                    let qp = used_qp(&nics[0], IBV_QPT_RC);
+                    drop(lower);
+                    assert!(takes_more_commands(nth, || _ = qp.to_init(&Link::default())));
+                    qp.to_init(&Link::default()).unwrap();
+                    assert_all_work(nics, &[&qp, &nics[0].qp(IBV_QPT_RC)]);
+                });
+            });
+        }
+    }
+}
+
+/// The kernel has it in INIT or ERR meanwhile.
+fn stay_in_reset([nic, _]: &[Nic; 2]) {
+    for qp in KINDS.into_iter().flat_map(|kind| [nic.qp(kind), used_qp(nic, kind)]) {
+        reset(&qp);
+        qp.modify(ibv_qp_attr::default(), 0).unwrap();
+        let in_init = ibv_qp_attr { qp_state: IBV_QPS_INIT, port_num: 1, ..Default::default() };
+        for refused in [
+            qp.move_to(IBV_QPS_ERR),
+            qp.to_rtr(&qp.endpoint(&Link::default()).unwrap(), &Link::default()),
+            qp.modify(in_init, IBV_QP_STATE | IBV_QP_PORT),
+            qp.modify(in_init, IBV_QP_PORT),
+        ] {
+            assert_eq!(refused.unwrap_err().raw_os_error(), Some(libc::EINVAL));
+        }
+        let (now, _) = qp.query(u32::MAX).unwrap();
+        assert_eq!((now.qp_state, now.qp_access_flags), (IBV_QPS_RESET, IBV_ACCESS_LOCAL_WRITE));
+    }
+}
+
+#[test]
+fn a_qp_in_reset_looks_and_acts_so() {
+    on_both_kernels(stay_in_reset);
+}
+
+fn share_a_target(nics: &[Nic; 2]) {
+    let created = nics[0].qp(IBV_QPT_XRC_RECV);
+    let opened = nics[0].xrcd.open_qp(created.number()).unwrap();
+    assert_eq!(opened.state().unwrap(), IBV_QPS_RESET);
+    for [user, other] in [[&opened, &created], [&created, &opened], [&opened, &created]] {
+        assert_all_work(nics, &[user, &nics[0].qp(IBV_QPT_RC)]);
+        assert_eq!(other.state().unwrap(), IBV_QPS_RTR);
+        reset(user);
+    }
+}
+
+#[test]
+fn any_handle_of_an_xrc_target_can_connect_it_and_reset_it() {
+    on_both_kernels(share_a_target);
+}
+
+fn run_fi_info() {
+    for _ in 0..3 {
+        let output = Command::new("fi_info").args(["-p", "verbs"]).output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stdout).contains("qedr0"), "{output:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs `cargo xtask test --vm`"]
+fn the_real_driver_loses_no_number_and_flushes_early_errors() {
+    if !guest::is_inside() {
+        return KERNELS.into_iter().for_each(|kernel| {
+            let _ = Guest::new(Provider::Ours, kernel).repeat_test(kernel);
+        });
+    }
+    kill_a_holder();
+    if guest::argument() != KEEPS_NUMBERS {
+        run_fi_info();
+    }
+    without_leak(|nics| create_and_destroy(&nics[0], 100));
+    [reuse_beside_a_new_qp, reuse_above_free_numbers, stay_in_reset, share_a_target]
+        .into_iter()
+        .for_each(without_leak);
+    without_leak(|nics| early_errors::drain_each(&nics[0]));
+    // Which takes the port's addresses away, but for the link-local one.
+    assert!(Command::new("ip").args(["link", "set", "eth0", "down"]).status().unwrap().success());
+    without_leak(|nics| early_errors::drain_from_init(&nics[0]));
+}
+
+#[test]
+#[ignore = "needs `cargo xtask test --vm`"]
+fn libfabric_loses_numbers_on_stock() {
+    if !guest::is_inside() {
+        return drop(Guest::new(Provider::Stock, "").repeat_test(""));
+    }
+    run_fi_info();
+    let lost = leaked(&Nic::open("qedr0"));
+    println!("three runs of fi_info lost {lost} numbers");
+    assert!(lost > 0);
+}
