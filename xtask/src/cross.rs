@@ -48,22 +48,19 @@ pub fn run(sh: &Shell, wanted: &[Architecture]) -> Result<()> {
             |name| format!("CARGO_TARGET_{}_{name}", target.to_uppercase().replace('-', "_"));
         let cargo = |verb| {
             cmd!(sh, "{rust}/bin/cargo {verb} --locked --release -Zbuild-std --target {target}")
-                .args([
-                    "--package",
-                    "qedr-provider",
-                    "--package",
-                    "qedr-hsi",
-                    "--package",
-                    "qedr-rig",
-                ])
                 .env("CARGO_TARGET_DIR", &directory)
                 .env("RUSTC", rust.join("bin/rustc"))
                 .env("RUSTC_BOOTSTRAP", "1")
                 .env(setting("LINKER"), format!("{gnu}-linux-gnu-gcc"))
                 .env(setting("RUNNER"), format!("qemu-{qemu} -L /usr/{gnu}-linux-gnu"))
         };
-        cargo("test").arg("--tests").run()?;
-        cargo("build").run()?;
+        let tested = ["qedr-provider", "qedr-hsi", "qedr-rig"].map(|name| ["--package", name]);
+        cargo("test").args(tested.concat()).arg("--tests").run()?;
+        cargo("build").args(["--package", "qedr-provider"]).run()?;
+        if !matches!(architecture, Architecture::S390x) {
+            // The rest of what a user builds there. Its tests need the emulator, and so x86-64.
+            cargo("check").run()?;
+        }
 
         let library = directory.join(&target).join("release/libqedr_rs.so");
         let code = cmd!(sh, "{gnu}-linux-gnu-objdump --disassemble --demangle {library}").read()?;
