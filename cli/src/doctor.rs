@@ -1,5 +1,9 @@
 //! `qedr-rs doctor`.
 
+mod configuration;
+mod probe;
+mod stacks;
+
 use std::fmt::{self, Display};
 use std::path::PathBuf;
 use std::{env, fs};
@@ -9,9 +13,11 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use qedr_emu_api::config::{Device, Faults, Quirks};
 use serde::Serialize;
 
+use self::stacks::Stack;
 use crate::driver_files::DriverFiles;
 use crate::libibverbs::Libibverbs;
 use crate::libraries::PROVIDER;
+use crate::middleware::{self, Host};
 use crate::nic::{self, Nic, Protocol};
 use crate::process::{Ending, Interrupted, Supervisor};
 use crate::provider::Provider;
@@ -30,6 +36,13 @@ pub struct Arguments {
     /// Examine two emulated NICs, which needs neither hardware nor root
     #[arg(long)]
     emulate: bool,
+
+    /// Do not start the MPI, UCX and libfabric that are on PATH
+    #[arg(long)]
+    no_middleware: bool,
+
+    #[arg(long = probe::MPI_OPTION, hide = true)]
+    mpi_library: Option<PathBuf>,
 
     #[command(flatten, next_help_heading = "Emulated device")]
     device: Device,
@@ -50,6 +63,7 @@ struct Findings {
     memlock_bytes: Option<u64>,
     emulated: bool,
     devices: Vec<Nic>,
+    middleware: Vec<Stack>,
     problems: Vec<Problem>,
 }
 
@@ -58,10 +72,13 @@ struct Problem {
     /// Stable, for scripts.
     code: &'static str,
     problem: String,
-    remedy: &'static str,
+    remedy: String,
 }
 
 pub fn run(arguments: Arguments) -> Result<Ending> {
+    if let Some(library) = &arguments.mpi_library {
+        return probe::start_mpi(library);
+    }
     let supervisor = Supervisor::new()?;
     if arguments.emulate {
         return run_emulated(&supervisor, arguments);
@@ -74,6 +91,7 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
         memlock_bytes: (memlock != RLIM_INFINITY).then_some(memlock),
         emulated: nic::is_emulated(),
         devices: nic::survey(),
+        middleware: Vec::new(),
         problems: Vec::new(),
     };
     findings.check_devices();
@@ -84,6 +102,9 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
             findings.check_provider(&supervisor, &libibverbs)?;
             findings.check_configuration(&libibverbs)?;
             findings.libibverbs = Some(libibverbs);
+            if !arguments.no_middleware {
+                findings.check_middleware(&supervisor)?;
+            }
         }
         Err(error) => findings.note(
             "no_libibverbs",
@@ -100,17 +121,21 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
 }
 
 fn run_emulated(supervisor: &Supervisor, arguments: Arguments) -> Result<Ending> {
-    let Arguments { json, device, quirks, faults, .. } = arguments;
+    let Arguments { json, no_middleware, device, quirks, faults, .. } = arguments;
     let options =
         emulation::Options { nics: Some(2), device, quirks, faults, ..Default::default() };
     let session = Session::new(Provider::Ours, Some(&options))?;
     let mut doctor = session.command(env::current_exe()?);
-    supervisor.run(doctor.arg("doctor").args(json.then_some("--json")))
+    doctor.arg("doctor").args(json.then_some("--json"));
+    doctor.args(no_middleware.then_some("--no-middleware"));
+    middleware::apply(&mut doctor, &Host::emulated(options.device.iwarp), &[]);
+    supervisor.run(&mut doctor)
 }
 
 impl Findings {
-    fn note(&mut self, code: &'static str, problem: impl Display, remedy: &'static str) {
-        self.problems.push(Problem { code, problem: format!("{problem:#}"), remedy });
+    fn note(&mut self, code: &'static str, problem: impl Display, remedy: impl Display) {
+        let (problem, remedy) = (format!("{problem:#}"), remedy.to_string());
+        self.problems.push(Problem { code, problem, remedy });
     }
 
     fn check_devices(&mut self) {
@@ -232,6 +257,47 @@ impl Findings {
         }
         Ok(())
     }
+
+    /// Whether a job that is started from here would use the NIC, and this provider.
+    fn check_middleware(&mut self, supervisor: &Supervisor) -> Result<()> {
+        // Otherwise every stack would only repeat the NIC's own problem.
+        let is_ready = |nic: &Nic| {
+            nic.port_active == Some(true)
+                && (nic.protocol == Protocol::Iwarp || nic.has_routable_gid())
+        };
+        if !self.devices.iter().any(is_ready) {
+            return Ok(());
+        }
+        for stack in stacks::examine(supervisor, &self.devices)? {
+            self.check_stack(&stack);
+            self.middleware.push(stack);
+        }
+        Ok(())
+    }
+
+    fn check_stack(&mut self, stack: &Stack) {
+        let transport = stack.transport.as_deref().unwrap_or_default();
+        if let Some(error) = &stack.error {
+            self.note("middleware_fails", format!("{stack} {error}"), stack.remedy());
+        } else if stack.has_old_ucx {
+            self.note(
+                "old_ucx",
+                format!("{stack} would use {transport}, as this NIC needs UCX 1.16 or later"),
+                "Upgrade UCX, or use an MPI on libfabric.",
+            );
+        } else if stack.uses_rdma == Some(false) {
+            let problem = format!("{stack} would use {transport}, and not the NIC");
+            self.note("middleware_off_nic", problem, stack.remedy());
+        }
+        let is_on_stock = stack.provider.as_deref().map(Provider::of) == Some(Provider::Stock);
+        if let Some(library) = stack.libibverbs.as_ref().filter(|_| self.enabled && is_on_stock) {
+            self.note(
+                "middleware_on_stock",
+                format!("{stack} would get the stock provider from {}", library.display()),
+                format!("{}.", configuration::USE_ENV),
+            );
+        }
+    }
 }
 
 impl Display for Findings {
@@ -263,6 +329,10 @@ impl Display for Findings {
             for (name, fact) in [("EDPM", nic.edpm), ("LDPM", nic.ldpm), ("atomics", nic.atomics)] {
                 writeln!(out, "  {name:<10} {}", either(fact, "available", "not available"))?;
             }
+        }
+
+        for stack in &self.middleware {
+            stack.describe(out)?;
         }
 
         if self.problems.is_empty() {

@@ -87,7 +87,8 @@ impl Emulation {
         }
         if let Some(path) = &options.pcap {
             let header = [0xa1b2_c3d4_u32, 0x0004_0002, 0, 0, 65535, 1].map(u32::to_le_bytes);
-            create(path)?.write_all(header.as_flattened())?;
+            let written = create(path)?.write_all(header.as_flattened());
+            written.with_context(|| format!("cannot write {}", path.display()))?;
             symlink(path::absolute(path)?, directory.join(config::PCAP_LINK))?;
         }
         Ok(Self { directory: directory.into(), _claims: claims })

@@ -1,12 +1,24 @@
 //! `qedr-rs env`.
+//!
+//! Without quotes, `eval $(qedr-rs env)` joins the lines, and a `#` would hide all that follows. So
+//! each line ends in `;`, and a comment is the argument of `:`, the command that does nothing.
+
+use std::env;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use crate::driver_files::DriverFiles;
+use crate::libibverbs::Libibverbs;
+use crate::libraries::{PROVIDER_STEM, lasting};
+use crate::middleware::choices::{Choice, Choices};
 use crate::middleware::{Host, Setting};
 use crate::process::{Ending, Supervisor};
 use crate::provider::Provider;
 use crate::session::Session;
-use crate::{helper, nic, output};
+use crate::{helper, nic, output, settings};
+
+const DRIVERS: &str = "RDMAV_DRIVERS";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -16,30 +28,69 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<Ending> {
+    settings::warn_of_mistyped();
     let host = if arguments.emulate {
         Host::emulated(false)
     } else {
         nic::ensure_any()?;
-        Host::cards(&helper::survey(&Supervisor::new()?, &Session::new(Provider::Ours, None)?)?)
+        Host::here(&helper::survey(&Supervisor::new()?, &Session::new(Provider::Ours, None)?)?)
     };
-    let mut script: String = host.settings().iter().map(assignment).collect();
-    if !host.other_devices.is_empty() {
-        script += &format!(
-            "# The choice of transports and GIDs is left alone, as it would also hold for {:?}.\n",
-            host.other_devices
-        );
+    let choices = Choices::read(&[], &[]);
+    let mut script = select_provider()?;
+    script.extend(host.settings(&choices).iter().map(|setting| assignment(setting, &choices)));
+    let spared = host.devices_to_spare(&choices).join(", ");
+    if !spared.is_empty() {
+        script += &comment(&format!(
+            "The choice of transports and GIDs is left alone, as it would also hold for {spared}."
+        ));
     }
     output::print(script)?;
     Ok(Ending::SUCCESS)
 }
 
-fn assignment(setting: &Setting) -> String {
-    let Setting { name, value, reason, .. } = setting;
-    let is_word = !value.is_empty() && value.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    match setting.overruled_by() {
-        Some(own) => format!("# {name} is left alone, as you have set {}.\n", own.escape_debug()),
-        None if is_word => format!("# {reason}\nexport {name}={value}\n"),
-        // The values are ours, and none has a quote.
-        None => format!("# {reason}\nexport {name}='{value}'\n"),
+/// `enable` changes the configuration of one libibverbs, but every one reads the variable.
+fn select_provider() -> Result<String> {
+    // libibverbs reads the older name only if the newer one is not set.
+    let theirs = [DRIVERS, "IBV_DRIVERS"]
+        .into_iter()
+        .find_map(|name| Some((name, env::var_os(name)?.to_string_lossy().into_owned())));
+    let mut earlier = String::new();
+    if let Some((name, list)) = theirs.filter(|(_, list)| !list.is_empty()) {
+        let is_for_fastlinq = |driver: &str| {
+            ["qedr", "libqedr", PROVIDER_STEM].iter().any(|stem| Path::new(driver).ends_with(stem))
+        };
+        if list.split([':', ';']).any(is_for_fastlinq) {
+            return Ok(comment(&format!("The provider is left alone, as you have set {name}.")));
+        }
+        earlier = format!("\"${name}\":");
     }
+    let stem = quoted(&lasting::provider_stem(enabled_directory())?.to_string_lossy());
+    let reason = comment("The provider, for any libibverbs.");
+    Ok(format!("{reason}export {DRIVERS}={earlier}{stem};\n"))
+}
+
+fn enabled_directory() -> Option<PathBuf> {
+    DriverFiles::read(&Libibverbs::find().ok()?.config_directory?).ok()?.enabled_directory()
+}
+
+fn assignment(setting: &Setting, choices: &Choices) -> String {
+    let Setting { name, value, reason, .. } = setting;
+    match setting.overruled_by(choices) {
+        Some(Choice { name: own, file: Some(file), .. }) => {
+            comment(&format!("{name} is left alone, as {} has {own}.", file.display()))
+        }
+        Some(own) => comment(&format!("{name} is left alone, as you have set {}.", own.name)),
+        None => format!("{}export {name}={};\n", comment(reason), quoted(value)),
+    }
+}
+
+fn quoted(text: &str) -> String {
+    let is_word = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    if is_word { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+/// A path in `text` may hold anything, so only what no shell acts on is kept.
+fn comment(text: &str) -> String {
+    let is_inert = |letter: char| letter.is_alphanumeric() || " .,:/'_-".contains(letter);
+    format!(": \"{}\";\n", text.replace(|letter| !is_inert(letter), "_"))
 }

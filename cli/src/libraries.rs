@@ -1,5 +1,7 @@
 //! Where the provider and the emulator are.
 
+pub mod lasting;
+
 use std::borrow::Cow;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};

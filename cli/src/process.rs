@@ -1,5 +1,7 @@
 //! Running a command so that signals reach it and nothing is left behind.
 
+pub mod executable;
+
 use std::cell::Cell;
 use std::ffi::OsString;
 use std::os::fd::AsFd;

@@ -1,19 +1,23 @@
 //! `qedr-rs run`.
 
+mod remarks;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use qedr_emu_api::Stats;
 
+use self::remarks::Job;
 use crate::libibverbs::Libibverbs;
 use crate::middleware::{self, Host};
 use crate::nic::{self, Nic};
+use crate::process::executable::Executable;
 use crate::process::{Ending, Supervisor};
 use crate::provider::Provider;
 use crate::session::Session;
 use crate::stats::{ProviderLog, StatsFile};
-use crate::{emulation, helper, settings, vm};
+use crate::{emulation, helper, output, settings, vm};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -59,6 +63,8 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
     if provider == Provider::Ours {
         libibverbs.ensure_supported()?;
     }
+    let executables = Executable::all_in(&arguments.command);
+    remarks::warn_of_static_libibverbs(&executables);
     if arguments.vm {
         return run_in_guest(&arguments, &supervisor, provider);
     }
@@ -68,26 +74,34 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
         None => {
             nic::ensure_any()?;
             let nics = helper::survey(&supervisor, &session)?;
-            (Host::cards(&nics), library_serving(nics, provider)?)
+            (Host::here(&nics), library_serving(nics, provider)?)
         }
     };
     let stats_file = arguments.stats.as_deref().map(StatsFile::create).transpose()?;
 
     let mut command = session.command(&arguments.command[0]);
     command.args(&arguments.command[1..]);
-    middleware::apply(&mut command, &host);
-    let log = (stats_file.is_some() && provider == Provider::Ours)
+    middleware::apply(&mut command, &host, &executables);
+    let job = Job::of(&command);
+    let is_watched = !arguments.emulate && job.as_ref().is_some_and(Job::spans_hosts);
+    let log = ((stats_file.is_some() || is_watched) && provider == Provider::Ours)
         .then(|| ProviderLog::attach(&mut command, session.directory()));
     let ending = supervisor.run(&mut command)?;
 
     let lines = log.map(ProviderLog::finish).transpose()?;
     let Some(emulation) = &session.emulation else {
+        if let (Some(job), Some(lines)) = (job.filter(|_| is_watched), &lines) {
+            job.remark_on(remarks::doorbells_in(lines)?);
+        }
         if let (Some(file), Some(lines)) = (stats_file, lines) {
             file.write_for_card(library.as_deref(), &lines)?;
         }
         return Ok(ending);
     };
     let stats = emulation.stats()?;
+    if let Some(job) = job {
+        job.remark_on(stats.counters.send_wqes);
+    }
     if let Some(file) = stats_file {
         file.write_for_model(&stats, lines.as_deref())?;
     }
@@ -101,6 +115,9 @@ fn run_in_guest(
 ) -> Result<Ending> {
     let stats_file = arguments.stats.as_deref().map(StatsFile::create).transpose()?;
     let guest = vm::run(supervisor, provider, &arguments.emulator, &arguments.command)?;
+    if let Some(job) = Job::launched_by(&arguments.command[0]) {
+        job.remark_on(guest.stats.counters.send_wqes);
+    }
     if let Some(file) = stats_file {
         file.write_for_model(&guest.stats, guest.provider_lines.as_deref())?;
     }
@@ -118,7 +135,8 @@ fn judge(stats: &Stats, provider: Provider, strict: bool, ending: Ending) -> Res
         return Ok(ending);
     }
     let list: Vec<_> = violations.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
-    eprintln!("qedr-rs: --strict: the NIC saw violations: {}", list.join(", "));
+    let list = list.join(", ");
+    output::complain(format_args!("qedr-rs: --strict: the NIC saw violations: {list}"));
     Ok(if ending == Ending::SUCCESS { Ending::Code(1) } else { ending })
 }
 

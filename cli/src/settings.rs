@@ -4,14 +4,17 @@ use std::{env, fmt};
 
 use strsim::damerau_levenshtein;
 
+use crate::output;
+
 pub const DOORBELLS: &str = "QEDR_RS_DOORBELLS";
 pub const DPM: &str = "QEDR_RS_DPM";
 pub const STATS: &str = "QEDR_RS_STATS";
+pub const STATS_DIR: &str = "QEDR_RS_STATS_DIR";
 /// Set in the guest of `--vm`, so that its NICs are not taken for a card.
 pub const IN_GUEST: &str = "QEDR_RS_VM";
 
 /// What the provider reads.
-const SETTINGS: [&str; 3] = [DOORBELLS, DPM, STATS];
+const SETTINGS: [&str; 4] = [DOORBELLS, DPM, STATS, STATS_DIR];
 /// Ours too, but nothing that a user would mean to set.
 const INTERNAL: [&str; 3] = ["QEDR_RS_EMBED", "QEDR_RS_LIBRARIES", IN_GUEST];
 
@@ -74,7 +77,8 @@ impl Mistyped {
         // By edits alone, an abbreviation or a longer name would be nearest to a short setting.
         let is_akin =
             |setting: &&str| capitals.starts_with(setting) || setting.starts_with(&capitals);
-        let nearest = SETTINGS.into_iter().find(is_akin).unwrap_or(closest);
+        let akin = distances.into_iter().filter(|(_, setting)| is_akin(setting)).min();
+        let nearest = akin.map_or(closest, |(_, setting)| setting);
         (capitals.starts_with(PREFIX) || edits <= MOST_EDITS)
             .then(|| Self { name: name.escape_debug().to_string(), nearest })
     }
@@ -97,7 +101,7 @@ pub fn mistyped() -> Vec<Mistyped> {
 /// The settings are safety switches, so one that has no effect must not pass in silence.
 pub fn warn_of_mistyped() {
     for mistyped in mistyped() {
-        eprintln!("qedr-rs: {mistyped}");
+        output::complain(format_args!("qedr-rs: {mistyped}"));
     }
 }
 
@@ -119,6 +123,7 @@ mod tests {
             ("QEDR-RS-DPM", DPM),
             ("QEDR_RS_STATS_FILE", STATS),
             ("QEDR_RS_STATISTICS", STATS),
+            ("QEDR_RS_STATS_DIRECTORY", STATS_DIR),
         ];
         for (name, meant) in slips {
             assert_eq!(Mistyped::of(name).map(|slip| slip.nearest), Some(meant), "{name}");

@@ -206,6 +206,70 @@ fn stale_provider() {
     assert_eq!(problems(emulated(&user, "")), ["stale_provider"]);
 }
 
+/// Puts Debian's `tool` on the user's PATH, to be run after the shell commands in `before`.
+fn give_tool(user: &mut User, tool: &str, before: &str) {
+    let script = format!("#!/bin/sh\n{before}\nexec /usr/bin/{tool} \"$@\"\n");
+    fs::write(user.path(tool), script).unwrap();
+    user.shell(&format!("install {tool} programs/")).succeeded();
+    user.environment.push(("UCX_NET_DEVICES", "qedr0:1,lo".into()));
+    user.environment.push(("FI_TCP_IFACE", "lo".into()));
+}
+
+#[test]
+fn it_describes_the_middleware_on_path() {
+    let mut user = User::new();
+    assert_eq!(emulated(&user, "").json()["middleware"], json!([]));
+    give_tool(&mut user, "fi_info", "");
+    let findings = emulated(&user, "").succeeded().json();
+    let expected = json!({
+        "name": "libfabric", "libibverbs": findings["libibverbs"]["path"], "uses_rdma": true,
+        "provider": user.bin.join("libqedr_rs.so"), "transport": "verbs;ofi_rxm on qedr0",
+    });
+    for (key, value) in expected.as_object().unwrap() {
+        assert_eq!(&findings["middleware"][0][key], value, "{key}");
+    }
+    assert_eq!(emulated(&user, "--no-middleware").json()["middleware"], json!([]));
+    user.assert_no_temporary_file();
+}
+
+#[test]
+fn middleware_off_nic() {
+    let mut user = User::new();
+    give_tool(&mut user, "fi_info", "export FI_PROVIDER=tcp,ofi_rxm");
+    assert_eq!(problems(emulated(&user, "").printed("would use tcp")), ["middleware_off_nic"]);
+}
+
+#[test]
+fn middleware_fails() {
+    let mut user = User::new();
+    give_tool(&mut user, "ucx_info", "unset UCX_RC_VERBS_TX_MIN_SGE UCX_TLS");
+    let ran = emulated(&user, "").printed("sge:5").printed("UCX_RC_VERBS_TX_MIN_SGE=4");
+    assert_eq!(problems(ran), ["middleware_fails"]);
+}
+
+#[test]
+fn old_ucx() {
+    let mut user = User::new();
+    let as_old = "[ \"$1\" != -v ] || exec echo '# Version 1.13.1'; export UCX_TLS=^ib";
+    give_tool(&mut user, "ucx_info", as_old);
+    assert_eq!(problems(emulated(&user, "")), ["old_ucx"]);
+}
+
+/// The tool has the system's libibverbs, and not the user's, in which the provider is enabled.
+#[test]
+fn middleware_on_stock() {
+    let mut user = enabled_user();
+    give_tool(&mut user, "fi_info", "unset LD_LIBRARY_PATH");
+    let in_job = |start: &str| {
+        let job = format!("unset RDMAV_DRIVERS; {start} \"$QEDR_RS\" doctor --json");
+        user.qedr_rs(&format!("run --emulate sh -ec '{job}'"))
+    };
+    assert_eq!(in_job("").json()["problems"][0]["code"], "middleware_on_stock");
+    let findings = in_job("eval \"$(\"$QEDR_RS\" env)\";").succeeded().json();
+    let enabled = user.path("lib/qedr-rs-enabled/libqedr_rs.so");
+    assert_eq!(findings["middleware"][0]["provider"], json!(enabled));
+}
+
 #[test]
 fn enabled_but_unused() {
     let user = enabled_user();

@@ -23,6 +23,7 @@ fn mistakes_get_one_line() {
         ("run --emulate --nics 0 true", 2, "--nics"),
         ("run --emulate --nics 1 --addr 127.0.0.2,127.0.0.3 true", 125, "2 addresses"),
         ("run --emulate --stats nowhere/file true", 125, "cannot write nowhere/file"),
+        ("run --emulate --pcap /dev/full true", 125, "cannot write /dev/full"),
         ("run --emulate no-such-program", 127, "no-such-program: command not found"),
         ("run --emulate ./plain-file", 126, "cannot run ./plain-file"),
         ("selftset", 2, "selftest"),
@@ -171,4 +172,90 @@ fn the_command_gets_each_signal_once() {
         assert!(run.wait().unwrap().success());
         assert_eq!(got().replace('\n', " ").trim_end(), names, "{script}");
     }
+}
+
+#[test]
+fn a_rank_that_sent_nothing_gets_one_line() {
+    let user = User::new();
+    let open_mpi = |local| {
+        format!("OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE={local}")
+    };
+    let (emulated, on_a_card) = ("run --emulate", "run --emulate env VARIABLES \"$QEDR_RS\" run");
+    for (run, variables, is_said) in [
+        (emulated, "", false),
+        (emulated, &open_mpi(4), true),
+        (emulated, "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALNRANKS=4", true),
+        (emulated, "PMIX_RANK=3", true),
+        (on_a_card, &open_mpi(4), false),
+        (on_a_card, &open_mpi(2), true),
+        (on_a_card, "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALNRANKS=2", true),
+        (on_a_card, "PMI_RANK=3 SLURM_PROCID=3 SLURM_STEP_NUM_NODES=2", true),
+        (on_a_card, "SLURM_PROCID=3 SLURM_STEP_NUM_NODES=1", false),
+        (on_a_card, "SLURM_PROCID=3 SLURM_JOB_NUM_NODES=2", false),
+    ] {
+        let script = match run.contains("VARIABLES") {
+            true => format!("\"$QEDR_RS\" {}", run.replace("VARIABLES", variables)),
+            false => format!("{variables} \"$QEDR_RS\" {run}"),
+        };
+        let ran = user.shell(&format!("{script} sh -c 'ibv_devinfo > devices; exit 7'"));
+        if is_said {
+            ran.refused(7, "rank 3 sent nothing on the NIC");
+        } else {
+            assert_eq!(ran.exited(7).stderr, "", "{script}");
+        }
+    }
+}
+
+#[test]
+fn a_rank_that_used_the_card_gets_no_line() {
+    let rank = "env SLURM_PROCID=0 SLURM_STEP_NUM_NODES=2 \"$QEDR_RS\" run 2>> said";
+    let user = User::new();
+    assert_eq!(user.ping_pong(rank).counters.send_wqes, 200);
+    assert_eq!(fs::read_to_string(user.path("said")).unwrap(), "");
+}
+
+#[test]
+fn a_static_libibverbs_gets_one_line() {
+    let user = User::new();
+    let source =
+        "#include <infiniband/verbs.h>\nint main(void) { ibv_get_device_list(0); return 7; }";
+    fs::write(user.path("list.c"), source).unwrap();
+    let cc = "cc -Wall -Werror -s list.c -o";
+    let archive = "-l:libibverbs.a -lnl-route-3 -lnl-3";
+    user.shell(&format!("{cc} shared -libverbs; {cc} static {archive}")).succeeded();
+    for command in ["./static", "timeout 60 ./static"] {
+        let ran = user.qedr_rs(&format!("run --emulate {command}")).exited(7);
+        let ours: Vec<_> = ran.stderr.lines().filter(|line| line.starts_with("qedr-rs")).collect();
+        assert!(
+            matches!(ours[..], [line] if line.contains("static has libibverbs linked statically")),
+            "{ran:#?}"
+        );
+    }
+    assert_eq!(user.qedr_rs("run --emulate ./shared").exited(7).stderr, "");
+    assert_eq!(user.qedr_rs("run --emulate \"$QEDR_RS\" --version").succeeded().stderr, "");
+}
+
+/// The user's own directory has a name that `RDMAV_DRIVERS` cannot carry, and no links.
+#[test]
+fn env_selects_the_provider_unless_the_user_has() {
+    let mut user = User::new();
+    user.environment.push(("XDG_CACHE_HOME", user.path("it's a $cache*")));
+    let provider_after = |start: &str, eval: &str| {
+        let job = format!("unset RDMAV_DRIVERS; {start}; eval {eval}; \"$QEDR_RS\" doctor --json");
+        let findings = user.qedr_rs(&format!("run --emulate sh -ec '{job}'")).json();
+        findings["devices"][0]["provider"].as_str().unwrap().to_owned()
+    };
+    for eval in ["$(\"$QEDR_RS\" env)", "\"$(\"$QEDR_RS\" env)\""] {
+        for start in [":", "export RDMAV_DRIVERS=rxe", "export IBV_DRIVERS=rxe"] {
+            let provider = provider_after(start, eval);
+            assert!(
+                provider.contains("$cache*/") && provider.ends_with("/libqedr_rs.so"),
+                "{provider}"
+            );
+        }
+        for start in ["export RDMAV_DRIVERS=qedr", "export IBV_DRIVERS=rxe:qedr"] {
+            assert!(provider_after(start, eval).contains("/libqedr-rdmav"), "{start}");
+        }
+    }
+    user.shell("XDG_CACHE_HOME=/dev/null \"$QEDR_RS\" env --emulate").refused(1, "XDG_CACHE_HOME");
 }

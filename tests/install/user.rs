@@ -38,7 +38,10 @@ impl User {
         let home = TempDir::new_in("/tmp").unwrap();
         fs::set_permissions(&home, Permissions::from_mode(0o777)).unwrap();
         let user = Self { bin: home.path().join(AWKWARD), home, environment: Vec::new() };
-        user.shell("mkdir tmp").succeeded();
+        // `doctor` examines the middleware on PATH, and what this machine has must not matter.
+        let script = "mkdir tmp programs; cd programs; cp -sPn /usr/bin/* /usr/sbin/* .
+                      rm -f mpirun mpiexec ucx_info fi_info";
+        run(user.command("/bin/sh").env("PATH", "/usr/bin:/bin").args(["-c", script])).succeeded();
         user
     }
 
@@ -57,7 +60,7 @@ impl User {
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.env_clear().env("PATH", "/usr/bin:/bin:/usr/sbin:/sbin");
+        command.env_clear().env("PATH", self.path("programs"));
         command.env("HOME", self.home.path()).env("TMPDIR", self.path("tmp"));
         command.envs(self.environment.iter().cloned()).current_dir(&self.home).stdin(Stdio::null());
         if self.home.path().metadata().unwrap().uid() == 0 {

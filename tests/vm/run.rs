@@ -6,7 +6,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use qedr_tests::{Provider, release_directory};
+use qedr_tests::{Provider, release_directory, workspace_root};
 
 use crate::guest::{CACHE, Guest, with_kernel};
 use crate::user::User;
@@ -102,4 +102,19 @@ fn what_is_missing_or_cannot_apply_gets_one_line() {
         assert_eq!((output.status.code(), stderr.lines().count()), (Some(code), 1), "{stderr}");
         assert!(stderr.contains(words), "{stderr}");
     }
+}
+
+#[test]
+#[ignore = "needs `cargo xtask test --vm`"]
+fn a_current_ucx_uses_the_nic_with_nothing_set() {
+    let script = r#"
+        test="$0 -t tag_lat -s 8 -w 2 -n 50"
+        $test &
+        until grep -qs ':3419 0*:0000 0A' /proc/net/tcp /proc/net/tcp6; do kill -0 $!; sleep 1; done
+        $test 127.0.0.1
+        wait $!"#;
+    let perftest = workspace_root().join("target/mpi/mpich/bin/ucx_perftest");
+    let command = ["sh", "-ec", script, perftest.to_str().unwrap()];
+    let outcome = Guest::new(Provider::Ours, "").run(command).passed();
+    assert!(outcome.stats.counters.send_wqes >= 100, "{outcome}");
 }

@@ -19,10 +19,11 @@ use super::channel::{self, CHUNK_BYTES, Sender, Stream, ToGuest, ToHost};
 use super::job::Job;
 use super::{boot, network};
 use crate::middleware::{self, Host};
+use crate::process::executable::Executable;
 use crate::process::{Ending, StartError, Supervisor};
 use crate::session::Session;
 use crate::stats::ProviderLog;
-use crate::{helper, settings};
+use crate::{helper, output, settings};
 
 const EVERY_PROCESS: Pid = Pid::from_raw(-1);
 
@@ -43,7 +44,7 @@ pub fn perform(stage: Stage) -> Result<Ending> {
     };
     // The host shows the console's last lines.
     if let Err(error) = outcome {
-        eprintln!("{error:#}");
+        output::complain(format_args!("{error:#}"));
         let _ = nix::sys::termios::tcdrain(io::stderr());
     }
     match reboot(RebootMode::RB_AUTOBOOT)? {}
@@ -104,7 +105,7 @@ fn run(
     let (output, output_relay) = relay(Stream::Output, job, sender)?;
     let (error, error_relay) = relay(Stream::Error, job, sender)?;
     command.args(&job.command[1..]).env(settings::IN_GUEST, "1");
-    middleware::apply(&mut command, &Host::cards(&nics));
+    middleware::apply(&mut command, &Host::guest(&nics), &Executable::all_in(&job.command));
     command.stdin(feed(input, sender.clone())?).stdout(output).stderr(error);
     let log = ProviderLog::attach(&mut command, session.directory());
     let ending = supervisor.run(&mut command);
