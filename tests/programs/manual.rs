@@ -8,10 +8,15 @@ use tempfile::TempDir;
 
 use crate::compile::output_of;
 
+/// The shell commands of a page, block by block.
+pub fn blocks(page: &str) -> Vec<String> {
+    let text = fs::read_to_string(workspace_root().join("docs").join(page)).unwrap();
+    text.split("```").filter_map(|block| Some(block.strip_prefix("sh\n")?.into())).collect()
+}
+
 /// Runs the first block of a page in an empty directory, and gives its output.
 pub fn paste(page: &str, environment: &[(&str, &str)]) -> String {
-    let text = fs::read_to_string(workspace_root().join("docs").join(page)).unwrap();
-    let block = text.split("```").nth(1).and_then(|block| block.strip_prefix("sh\n")).unwrap();
+    let block = &blocks(page)[0];
     let path = env::var_os("PATH").unwrap_or_default();
     let path = [release_directory().into()].into_iter().chain(env::split_paths(&path));
     let scratch = TempDir::new().unwrap();

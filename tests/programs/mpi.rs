@@ -1,132 +1,85 @@
 //! MPI and UCX's UCP layer, with nothing set but the choice of library. They need
 //! `cargo xtask test --mpi`.
 
-use std::fs;
-use std::path::PathBuf;
-use std::process::Command;
+mod applications;
+mod harmless;
+mod job_script;
+mod stack;
 
-use qedr_emu_api::{Counters, Stats};
-use qedr_tests::{Emulated, release_directory, workspace_root};
-use tempfile::TempDir;
+use std::io::{self, Write};
 
-use crate::compile::{compile_as, output_of};
+use qedr_tests::{Emulated, Provider};
+
+use self::stack::{
+    MPICH_ON_LIBFABRIC, MPICH_ON_UCX, ON_LOOPBACK, OPEN_MPI_4_ON_LIBFABRIC, OPEN_MPI_4_UNTOLD,
+    OPEN_MPI_5_ON_LIBFABRIC, OPEN_MPI_5_ON_UCX, Stack, conda, on_each_stack,
+};
 use crate::manual::paste;
 use crate::pair::{Pair, assert_edpm_share, assert_says, searching, take_turn};
 
-/// These keep the libraries' own TCP connections off the host's real interfaces.
-const ON_LOOPBACK: [(&str, &str); 6] = [
-    ("UCX_NET_DEVICES", "qedr0:1,lo"),
-    // `run` would set this, but for the line above.
-    ("UCX_WARN_UNUSED_ENV_VARS", "n"),
-    ("FI_TCP_IFACE", "lo"),
-    ("FI_SOCKETS_IFACE", "lo"),
-    ("OMPI_MCA_btl_tcp_if_include", "lo"),
-    ("HYDRA_IFACE", "lo"),
-];
 const LARGEST_PACKET: u64 = 4096;
 /// What `solver.c` must move between its three ranks in each part, in bytes.
-const PARTS: [(&str, u64); 3] =
-    [("point-to-point", 15 << 20), ("collectives", 6 * 300_000), ("one-sided", 6 << 20)];
+const TWO_SIDED: [(&str, u64); 2] = [("point-to-point", 15 << 20), ("collectives", 6 * 300_000)];
+const ONE_SIDED: (&str, u64) = ("one-sided", 6 << 20);
 const PING_PONG_MESSAGES: u64 = 1000;
 
-/// An MPI, and `solver.c` as built with it.
-struct Mpi {
-    launcher: Vec<String>,
-    solver: String,
+#[track_caller]
+fn assert_uses_nic(stack: Stack, (part, bytes): (&str, u64)) {
+    let ranks = stack.solve(3, part).passed_on_nic();
+    let packets: u64 = ranks.iter().map(|rank| rank.packets_sent).sum();
+    assert!(packets * LARGEST_PACKET >= bytes, "{part} went another way: {ranks:#?}");
 }
 
-fn conda(name: &str) -> PathBuf {
-    workspace_root().join("target/mpi").join(name)
-}
+on_each_stack!(messages_go_by_the_nic);
 
-impl Mpi {
-    /// `test` names the build. `choice` is what the launcher is told.
-    fn new(test: &str, compiler: PathBuf, launcher: PathBuf, choice: &str) -> Self {
-        let libraries = compiler.with_file_name("../lib");
-        let mut compiler = Command::new(compiler);
-        compiler.env("MPICH_CC", "cc").env("OMPI_CC", "cc");
-        let options = ["-O2", &format!("-Wl,-rpath,{}", libraries.display())];
-        let solver = compile_as(&format!("solver-{test}"), compiler, "solver.c", &options);
-        let launcher = [launcher.to_str().unwrap()].into_iter().chain(choice.split_whitespace());
-        Self { launcher: launcher.map(String::from).collect(), solver }
+fn messages_go_by_the_nic(stack: Stack) {
+    for part in TWO_SIDED {
+        assert_uses_nic(stack, part);
     }
-
-    fn from_conda(test: &str, package: &str, choice: &str) -> Self {
-        let bin = conda(package).join("bin");
-        Self::new(test, bin.join("mpicc"), bin.join("mpiexec"), choice)
-    }
-
-    fn from_debian(test: &str, package: &str, choice: &str) -> Self {
-        let [compiler, launcher] = ["mpicc", "mpiexec"].map(|x| format!("/usr/bin/{x}.{package}"));
-        Self::new(test, compiler.into(), launcher.into(), choice)
-    }
-
-    /// Gives each rank a NIC, asserts that all pass, and returns their counts.
-    #[track_caller]
-    fn run(&self, ranks: usize, part: &str) -> Vec<Counters> {
-        let (_turn, scratch) = (take_turn(), TempDir::new().unwrap());
-        let each = r#"exec "$0" run --emulate --strict --stats "$STATS/$$" -- "$@""#;
-        let mut job = Command::new("timeout");
-        job.args(["--kill-after=5", "120"]).args(&self.launcher).args(["-n", &ranks.to_string()]);
-        job.args(["sh", "-c", each]).arg(release_directory().join("qedr-rs"));
-        job.args([&self.solver, part]).env("STATS", scratch.path()).envs(ON_LOOPBACK);
-        let said = output_of(job.current_dir(&scratch));
-        let mut lines: Vec<_> = said.lines().collect();
-        lines.sort();
-        let passed: Vec<_> = (0..ranks).map(|rank| format!("rank {rank} passed")).collect();
-        assert_eq!(lines, passed, "{job:?}");
-
-        let files = fs::read_dir(&scratch).unwrap().map(|entry| fs::read(entry.unwrap().path()));
-        let stats = files.map(|json| serde_json::from_slice::<Stats>(&json.unwrap()).unwrap());
-        stats.map(|stats| stats.counters).collect()
-    }
-
-    #[track_caller]
-    fn assert_uses_rdma(&self) {
-        for (part, bytes) in PARTS {
-            let ranks = self.run(3, part);
-            let packets: u64 = ranks.iter().map(|rank| rank.packets_sent).sum();
-            assert!(packets * LARGEST_PACKET >= bytes, "{part} went another way: {ranks:#?}");
-            assert!(ranks.iter().all(|rank| rank.send_wqes > 0), "{part}: {ranks:#?}");
-        }
-        let ranks = self.run(2, "ping-pong");
-        assert_edpm_share(&self.solver, &ranks, PING_PONG_MESSAGES, 80);
-    }
-}
-
-/// The tests may be root's, and the machine may have fewer cores than ranks.
-const OPEN_MPI: &str = "--allow-run-as-root --oversubscribe";
-
-macro_rules! stacks {
-    ($($test:ident: $source:ident $package:literal, $choice:expr;)*) => {$(
-        #[test]
-        #[ignore = "needs what `cargo xtask test --mpi` installs"]
-        fn $test() {
-            Mpi::$source(stringify!($test), $package, &$choice).assert_uses_rdma();
-        }
-    )*};
-}
-
-stacks! {
-    open_mpi_4_on_libfabric: from_debian "openmpi", format!("{OPEN_MPI} --mca pml cm --mca mtl ofi");
-    open_mpi_5_on_libfabric: from_conda "openmpi", format!("{OPEN_MPI} --mca pml cm --mca mtl ofi");
-    open_mpi_5_on_ucx: from_conda "openmpi", format!("{OPEN_MPI} --mca pml ucx");
-    mpich_on_libfabric: from_conda "mpich", "-genv MPIR_CVAR_CH4_NETMOD ofi";
-    mpich_on_ucx: from_conda "mpich", "-genv MPIR_CVAR_CH4_NETMOD ucx";
+    let ranks = stack.solve(2, "ping-pong").passed_on_nic();
+    assert_edpm_share(&format!("{stack:?}"), &ranks, PING_PONG_MESSAGES, 80);
 }
 
 #[test]
 #[ignore = "needs what `cargo xtask test --mpi` installs"]
-fn an_mpi_that_does_not_use_the_nic_still_runs() {
-    // The first has been told nothing, and the second may have too old a UCX.
-    // MPICH 4.0 now and then fails the one-sided part by itself, with no emulator or setting.
-    for (package, choice, parts) in [("openmpi", OPEN_MPI, &PARTS[..]), ("mpich", "", &PARTS[..2])]
-    {
-        let mpi = Mpi::from_debian(&format!("plain-{package}"), package, choice);
-        for (part, _) in parts {
-            mpi.run(3, part);
+fn one_sided_traffic_stays_on_the_nic_where_the_manual_says() {
+    let pt2pt = Stack { extra: "--mca osc pt2pt", ..OPEN_MPI_4_ON_LIBFABRIC };
+    for stack in [MPICH_ON_LIBFABRIC, MPICH_ON_UCX, pt2pt] {
+        assert_uses_nic(stack, ONE_SIDED);
+    }
+    for stack in [OPEN_MPI_5_ON_LIBFABRIC, OPEN_MPI_5_ON_UCX] {
+        // As between hosts.
+        Stack { extra: "--mca btl ^sm", ..stack }.solve(3, ONE_SIDED.0).passed_on_nic();
+    }
+}
+
+#[test]
+#[ignore = "needs what `cargo xtask test --mpi` installs"]
+fn an_mpi_that_does_not_use_the_nic_still_runs_and_each_rank_says_so() {
+    // The first has been told nothing, and the second has too old a UCX. Each fails the one-sided
+    // part by itself, with no emulator or setting.
+    for stack in [OPEN_MPI_4_UNTOLD, stack::DEBIANS_MPICH] {
+        let job = stack.solve(3, "point-to-point collectives").passed();
+        for rank in 0..3 {
+            let line = format!("qedr-rs: rank {rank} sent nothing on the NIC");
+            assert_eq!(job.stderr.matches(&line).count(), 1, "{job:#?}");
         }
     }
+}
+
+/// Stock accepts the surplus receives that libfabric then posts, and reports the wrong buffers.
+#[test]
+#[ignore = "needs what `cargo xtask test --mpi` installs"]
+fn long_messages_that_come_before_their_receives() {
+    for stack in [OPEN_MPI_4_ON_LIBFABRIC, OPEN_MPI_5_ON_LIBFABRIC, MPICH_ON_LIBFABRIC] {
+        stack.solve(2, "unexpected").passed_on_nic();
+    }
+    let stock = Stack { provider: Some(Provider::Stock), seconds: 10, ..OPEN_MPI_4_ON_LIBFABRIC };
+    let job = stock.solve(2, "unexpected");
+    let sends: u64 = job.ranks.iter().map(|rank| rank.counters.send_wqes).sum();
+    // Unlike `eprintln!`, this shows though the test passes.
+    writeln!(io::stderr(), "stock under MPI on libfabric: {}, after {sends} sends", job.status)
+        .unwrap();
 }
 
 #[test]

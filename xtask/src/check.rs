@@ -24,7 +24,19 @@ const TEST_PACKAGES: &[&str] = &[
     "valgrind",
 ];
 
-const MPI_PACKAGES: &[&str] = &["libmpich-dev", "libopenmpi-dev", "mpich", "openmpi-bin"];
+const MPI_PACKAGES: &[&str] = &[
+    "hpcc",
+    "lammps",
+    "lammps-examples",
+    "libmpich-dev",
+    "libopenmpi-dev",
+    "mpich",
+    "openmpi-bin",
+    "python3-pip",
+];
+
+/// Its wheel loads any MPI, and its source archive has its tests.
+const MPI4PY_RELEASE: &str = "4.1.1";
 
 const SHELL_SCRIPTS: &[&str] = &[".ci/run", "xtask/debian/prerm"];
 
@@ -38,11 +50,11 @@ pub struct TestOptions {
     #[arg(long)]
     packages: bool,
 
-    /// Also run MPI and a current UCX, from Debian and conda-forge (needs micromamba)
+    /// Also run MPI, a current UCX and programs on them, from Debian, conda-forge and PyPI (needs micromamba)
     #[arg(long)]
     mpi: bool,
 
-    /// Also run on the real qedr.ko and against Soft-RoCE, in a QEMU guest
+    /// Also run on the real qedr.ko and against Soft-RoCE, in a QEMU guest (needs micromamba)
     #[arg(long)]
     vm: bool,
 }
@@ -72,6 +84,7 @@ pub fn with_loom<'a>(sh: &'a Shell, verb: &str) -> Result<Cmd<'a>> {
 
 pub fn test(sh: &Shell, options: &TestOptions) -> Result<()> {
     packages::install(sh, &[packages::VERBS, TEST_PACKAGES].concat())?;
+    packages::unpack_promtool(sh)?;
     for &release in &options.rdma_core {
         packages::install_rdma_core(sh, release)?;
     }
@@ -83,10 +96,13 @@ pub fn test(sh: &Shell, options: &TestOptions) -> Result<()> {
         cmd!(sh, "cargo test --workspace --test programs --test verbs -- --ignored other_releases")
             .run()?;
     }
+    if options.mpi || options.vm {
+        packages::install_conda(sh, "mpi/mpich", &["mpich=5", "ucx>=1.22"])?;
+    }
     if options.mpi {
         packages::install(sh, MPI_PACKAGES)?;
-        packages::install_conda(sh, "mpi/mpich", &["mpich=5", "ucx>=1.22"])?;
         packages::install_conda(sh, "mpi/openmpi", &["openmpi=5", "ucx>=1.22"])?;
+        install_mpi4py(sh)?;
         cmd!(sh, "cargo test --workspace --test programs -- --ignored --show-output mpi::")
             .run()?;
     }
@@ -102,4 +118,19 @@ pub fn test(sh: &Shell, options: &TestOptions) -> Result<()> {
         cmd!(sh, "cargo test --workspace --test install -- --ignored packages::").run()?;
     }
     Ok(())
+}
+
+/// Puts the package and its `test` directory in `target/mpi/mpi4py`, unless they are there.
+fn install_mpi4py(sh: &Shell) -> Result<()> {
+    let directory = sh.current_dir().join("target/mpi/mpi4py");
+    if directory.join(".complete").exists() {
+        return Ok(());
+    }
+    sh.remove_path(&directory)?;
+    let _inside = sh.push_dir(sh.create_dir(&directory)?);
+    let (pip, release) = (["/usr/bin/python3", "-m", "pip", "--quiet"], MPI4PY_RELEASE);
+    cmd!(sh, "env {pip...} install --target . --only-binary mpi4py mpi4py=={release}").run()?;
+    cmd!(sh, "env {pip...} download --no-deps --no-binary mpi4py mpi4py=={release}").run()?;
+    cmd!(sh, "tar -xf mpi4py-{release}.tar.gz --strip-components=1 mpi4py-{release}/test").run()?;
+    Ok(sh.write_file(".complete", "")?)
 }

@@ -1,7 +1,9 @@
-/* Checked MPI traffic between any number of ranks. The argument chooses a part. */
+/* Checked MPI traffic between any number of ranks. The arguments choose the parts. */
 #include <mpi.h>
 #include <stdint.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "check.h"
 
@@ -109,7 +111,7 @@ static void atomics(MPI_Win window, uint8_t *exposed)
 	EQUAL(total, ranks * (ranks + 1) / 2);
 }
 
-static void one_sided(uint8_t *own, uint8_t *exposed)
+static void one_sided(uint8_t *own, uint8_t *exposed, int with_atomics)
 {
 	enum { BYTES = 1 << 20 };
 	MPI_Win window;
@@ -117,12 +119,14 @@ static void one_sided(uint8_t *own, uint8_t *exposed)
 	MPI_Win_create(exposed, BYTES, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
 	put_and_get(window, exposed, own, 8);
 	put_and_get(window, exposed, own, BYTES);
-	atomics(window, exposed);
+	if (with_atomics)
+		atomics(window, exposed);
 	MPI_Win_free(&window);
 
 	MPI_Win_allocate(BYTES, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &exposed, &window);
 	put_and_get(window, exposed, own, BYTES);
-	atomics(window, exposed);
+	if (with_atomics)
+		atomics(window, exposed);
 	MPI_Win_free(&window);
 }
 
@@ -140,26 +144,131 @@ static void ping_pong(void)
 	}
 }
 
+/* Rank 0 spins on its own window until the others have added to it. */
+static void spin_on_own_window(void)
+{
+	static long counter;
+	long one = 1, seen = 0;
+	MPI_Win window;
+
+	MPI_Win_create(&counter, sizeof(counter), 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+	MPI_Win_lock_all(0, window);
+	MPI_Barrier(MPI_COMM_WORLD);
+	if (rank != 0) {
+		/* So that rank 0 has left the barrier, in which it would serve the request. */
+		usleep(200000);
+		MPI_Accumulate(&one, 1, MPI_LONG, 0, 0, 1, MPI_LONG, MPI_SUM, window);
+		MPI_Win_flush(0, window);
+	}
+	while (rank == 0 && seen < ranks - 1) {
+		MPI_Fetch_and_op(NULL, &seen, MPI_LONG, 0, 0, MPI_NO_OP, window);
+		MPI_Win_flush(0, window);
+	}
+	MPI_Win_unlock_all(window);
+	MPI_Win_free(&window);
+}
+
+/* New pages at an old address, which a stale cache of registrations would miss. */
+static void remapped_buffers(void)
+{
+	enum { BYTES = 1 << 20, ROUNDS = 4 };
+	uint8_t *out = NULL;
+
+	for (int round = 0; round < ROUNDS; round++) {
+		out = mmap(out, 2 * BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+		CHECK(out != MAP_FAILED);
+		fill(out, rank + round, BYTES);
+		MPI_Sendrecv(out, BYTES, MPI_BYTE, next, 0, out + BYTES, BYTES, MPI_BYTE, previous, 0,
+			     MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+		verify(out + BYTES, previous + round, BYTES);
+		OK(munmap(out, 2 * BYTES));
+	}
+}
+
+static void any_source(void)
+{
+	for (int round = 0; round < 20; round++) {
+		int sender = -1;
+		MPI_Request request;
+		MPI_Status status;
+
+		/* Each rank in turn is late, so that its message is there before its receive. */
+		if (round % ranks == rank)
+			usleep(5000);
+		MPI_Sendrecv(&rank, 1, MPI_INT, next, 0, &sender, 1, MPI_INT, MPI_ANY_SOURCE, 0,
+			     MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+		EQUAL(sender, previous);
+		MPI_Isend(&rank, 1, MPI_INT, next, 1, MPI_COMM_WORLD, &request);
+		MPI_Probe(MPI_ANY_SOURCE, 1, MPI_COMM_WORLD, &status);
+		EQUAL(status.MPI_SOURCE, previous);
+		MPI_Recv(&sender, 1, MPI_INT, previous, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+		MPI_Wait(&request, MPI_STATUS_IGNORE);
+	}
+}
+
+/*
+ * For each long message that comes before its receive, libfabric posts one receive more than it
+ * has used. The ping-pong then goes round the receive queue.
+ */
+static void unexpected_long_messages(uint8_t *out, uint8_t *in)
+{
+	enum { BYTES = 1 << 20, MESSAGES = 4 };
+
+	fill(out, 0, BYTES);
+	for (int i = 0; i < MESSAGES && rank < 2; i++) {
+		if (rank == 0) {
+			MPI_Send(out, BYTES, MPI_BYTE, 1, 0, MPI_COMM_WORLD);
+		} else {
+			MPI_Probe(0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+			MPI_Recv(in, BYTES, MPI_BYTE, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+			verify(in, 0, BYTES);
+		}
+	}
+	ping_pong();
+}
+
+static void run_part(const char *part, uint8_t *out, uint8_t *in)
+{
+	if (!strcmp(part, "point-to-point"))
+		point_to_point(out, in);
+	else if (!strcmp(part, "collectives"))
+		collectives(out, in);
+	else if (!strcmp(part, "one-sided"))
+		one_sided(out, in, 1);
+	else if (!strcmp(part, "put-and-get") || !strcmp(part, "threaded-put-and-get"))
+		one_sided(out, in, 0);
+	else if (!strcmp(part, "ping-pong"))
+		ping_pong();
+	else if (!strcmp(part, "spin"))
+		spin_on_own_window();
+	else if (!strcmp(part, "remapped"))
+		remapped_buffers();
+	else if (!strcmp(part, "any-source"))
+		any_source();
+	else if (!strcmp(part, "unexpected"))
+		unexpected_long_messages(out, in);
+	else
+		CHECK(!"a known part");
+}
+
 int main(int count, char **arguments)
 {
 	uint8_t *out = malloc(LONGEST), *in = malloc(LONGEST);
 
-	MPI_Init(&count, &arguments);
+	CHECK(count >= 2);
+	int threads = strstr(arguments[1], "threaded") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
+	int provided;
+
+	MPI_Init_thread(&count, &arguments, threads, &provided);
+	CHECK(provided >= threads);
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
 	MPI_Comm_size(MPI_COMM_WORLD, &ranks);
 	next = (rank + 1) % ranks;
 	previous = (rank + ranks - 1) % ranks;
-	EQUAL(count, 2);
-	if (!strcmp(arguments[1], "point-to-point"))
-		point_to_point(out, in);
-	else if (!strcmp(arguments[1], "collectives"))
-		collectives(out, in);
-	else if (!strcmp(arguments[1], "one-sided"))
-		one_sided(out, in);
-	else if (!strcmp(arguments[1], "ping-pong"))
-		ping_pong();
-	else
-		CHECK(!"a known part");
+	for (int i = 1; i < count; i++) {
+		run_part(arguments[i], out, in);
+		MPI_Barrier(MPI_COMM_WORLD);
+	}
 	MPI_Finalize();
 	printf("rank %d passed\n", rank);
 	free(out);
