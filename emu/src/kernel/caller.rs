@@ -5,11 +5,12 @@ use nix::errno::Errno;
 use qedr_emu_api::Violation;
 use qedr_emu_api::config::Device;
 use qedr_nic::{Host, Nic, QpId};
+use zerocopy::FromBytes;
 
 use crate::driver::{Context, Driver};
 use crate::machine::Machine;
 use crate::process::memory;
-use crate::process::plain::{self, Plain};
+use crate::process::plain;
 
 /// The machine, as seen through one open device file.
 pub struct Caller<'a> {
@@ -41,7 +42,7 @@ impl Buffer {
 }
 
 impl DriverData {
-    pub(super) fn request<T: Plain>(&self) -> T {
+    pub(super) fn request<T: FromBytes>(&self) -> T {
         plain::parse(&self.request)
     }
 }

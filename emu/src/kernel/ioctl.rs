@@ -6,13 +6,14 @@ use nix::Result;
 use nix::errno::Errno;
 use qedr_emu_api::Violation;
 use rdma_core_sys::kernel::*;
+use zerocopy::FromBytes;
 
 use super::caller::{Buffer, Caller, DriverData, require};
 use super::device::PORT;
 use super::objects::NO_HANDLE;
 use super::write::{self, Arguments};
 use crate::process::memory::{self, PAGE_BYTES};
-use crate::process::plain::{self, Attribute, Plain};
+use crate::process::plain::{self, Attribute};
 
 pub const REQUEST: u32 =
     nix::request_code_readwrite!(RDMA_IOCTL_MAGIC, 1, size_of::<ib_uverbs_ioctl_hdr>()) as u32;
@@ -138,7 +139,7 @@ impl Attributes {
         }
     }
 
-    fn structure<T: Plain>(&self, id: u32) -> Result<T> {
+    fn structure<T: FromBytes>(&self, id: u32) -> Result<T> {
         self.bytes(id).map(|bytes| plain::parse(&bytes))
     }
 

@@ -3,10 +3,11 @@
 use nix::Result;
 use nix::errno::Errno;
 use rdma_core_sys::kernel::*;
+use zerocopy::FromBytes;
 
 use super::caller::{Buffer, Caller, DriverData, require};
 use crate::driver::events::EventFile;
-use crate::process::plain::{self, Plain};
+use crate::process::plain;
 
 const EX_QUERY_DEVICE: u32 = IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_QUERY_DEVICE;
 const EX_CREATE_CQ: u32 = IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_CQ;
@@ -38,7 +39,7 @@ pub fn run(caller: &mut Caller, bytes: &[u8]) -> Result<()> {
     invoke(caller, header.command, Arguments::Apart { request, response, data })
 }
 
-fn split<T: Plain>(bytes: &[u8]) -> Result<(T, &[u8])> {
+fn split<T: FromBytes>(bytes: &[u8]) -> Result<(T, &[u8])> {
     let (head, rest) = bytes.split_at_checked(size_of::<T>()).ok_or(Errno::ENOSPC)?;
     Ok((plain::parse(head), rest))
 }
@@ -55,7 +56,7 @@ fn divide(whole: Buffer, core_bytes: usize, for_driver: &[u8]) -> (Buffer, Drive
 
 impl Arguments<'_> {
     /// The types of `work` say how long the core's request and response are.
-    fn run<Request: Plain, Response>(
+    fn run<Request: FromBytes, Response>(
         self,
         work: impl FnOnce(Request, &DriverData) -> Result<Response>,
     ) -> Result<()> {

@@ -2,6 +2,7 @@
 
 #[repr(C)]
 #[derive(Default)]
+#[derive(zerocopy::FromBytes)]
 pub struct __IncompleteArrayField<T>(::core::marker::PhantomData<T>, [T; 0]);
 impl<T> __IncompleteArrayField<T> {
     #[inline]
@@ -133,6 +134,7 @@ pub struct ib_uverbs_cq_moderation_caps {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_cmd_hdr {
     pub command: __u32,
     pub in_words: __u16,
@@ -140,6 +142,7 @@ pub struct ib_uverbs_cmd_hdr {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_ex_cmd_hdr {
     pub response: __u64,
     pub provider_in_words: __u16,
@@ -148,6 +151,7 @@ pub struct ib_uverbs_ex_cmd_hdr {
 }
 #[repr(C)]
 #[derive(Debug, Default)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_get_context {
     pub response: __u64,
     pub driver_data: __IncompleteArrayField<__u64>,
@@ -161,6 +165,7 @@ pub struct ib_uverbs_get_context_resp {
 }
 #[repr(C)]
 #[derive(Debug, Default)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_query_device {
     pub response: __u64,
     pub driver_data: __IncompleteArrayField<__u64>,
@@ -212,6 +217,7 @@ pub struct ib_uverbs_query_device_resp {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_ex_query_device {
     pub comp_mask: __u32,
     pub reserved: __u32,
@@ -269,6 +275,7 @@ pub struct ib_uverbs_ex_query_device_resp {
 }
 #[repr(C)]
 #[derive(Debug, Default)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_query_port {
     pub response: __u64,
     pub port_num: __u8,
@@ -303,6 +310,7 @@ pub struct ib_uverbs_query_port_resp {
 }
 #[repr(C)]
 #[derive(Debug, Default)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_alloc_pd {
     pub response: __u64,
     pub driver_data: __IncompleteArrayField<__u64>,
@@ -315,11 +323,13 @@ pub struct ib_uverbs_alloc_pd_resp {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_dealloc_pd {
     pub pd_handle: __u32,
 }
 #[repr(C)]
 #[derive(Debug, Default)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_open_xrcd {
     pub response: __u64,
     pub fd: __u32,
@@ -334,11 +344,13 @@ pub struct ib_uverbs_open_xrcd_resp {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_close_xrcd {
     pub xrcd_handle: __u32,
 }
 #[repr(C)]
 #[derive(Debug, Default)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_reg_mr {
     pub response: __u64,
     pub start: __u64,
@@ -378,6 +390,7 @@ pub struct ib_uverbs_rereg_mr_resp {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_dereg_mr {
     pub mr_handle: __u32,
 }
@@ -404,6 +417,7 @@ pub struct ib_uverbs_dealloc_mw {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_create_comp_channel {
     pub response: __u64,
 }
@@ -414,6 +428,7 @@ pub struct ib_uverbs_create_comp_channel_resp {
 }
 #[repr(C)]
 #[derive(Debug, Default)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_create_cq {
     pub response: __u64,
     pub user_handle: __u64,
@@ -428,6 +443,7 @@ pub const IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN: ib_uverbs_ex_create_cq_flags = 2;
 pub type ib_uverbs_ex_create_cq_flags = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_ex_create_cq {
     pub user_handle: __u64,
     pub cqe: __u32,
@@ -548,6 +564,7 @@ pub struct ib_uverbs_req_notify_cq {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_destroy_cq {
     pub response: __u64,
     pub cq_handle: __u32,
@@ -618,6 +635,7 @@ pub struct ib_uverbs_qp_attr {
 }
 #[repr(C)]
 #[derive(Debug, Default)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_create_qp {
     pub response: __u64,
     pub user_handle: __u64,
@@ -642,6 +660,7 @@ pub const IB_UVERBS_CREATE_QP_SUP_COMP_MASK: _bindgen_ty_2 = 1;
 pub type _bindgen_ty_2 = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_ex_create_qp {
     pub user_handle: __u64,
     pub pd_handle: __u32,
@@ -664,6 +683,7 @@ pub struct ib_uverbs_ex_create_qp {
 }
 #[repr(C)]
 #[derive(Debug, Default)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_open_qp {
     pub response: __u64,
     pub user_handle: __u64,
@@ -695,6 +715,7 @@ pub struct ib_uverbs_ex_create_qp_resp {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_qp_dest {
     pub dgid: [__u8; 16usize],
     pub flow_label: __u32,
@@ -711,6 +732,7 @@ pub struct ib_uverbs_qp_dest {
 }
 #[repr(C)]
 #[derive(Debug, Default)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_query_qp {
     pub response: __u64,
     pub qp_handle: __u32,
@@ -754,6 +776,7 @@ pub struct ib_uverbs_query_qp_resp {
 }
 #[repr(C)]
 #[derive(Debug, Default)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_modify_qp {
     pub dest: ib_uverbs_qp_dest,
     pub alt_dest: ib_uverbs_qp_dest,
@@ -798,6 +821,7 @@ pub struct ib_uverbs_ex_modify_qp_resp {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_destroy_qp {
     pub response: __u64,
     pub qp_handle: __u32,
@@ -1011,6 +1035,7 @@ pub struct ib_uverbs_destroy_flow {
 }
 #[repr(C)]
 #[derive(Debug, Default)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_create_srq {
     pub response: __u64,
     pub user_handle: __u64,
@@ -1022,6 +1047,7 @@ pub struct ib_uverbs_create_srq {
 }
 #[repr(C)]
 #[derive(Debug, Default)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_create_xsrq {
     pub response: __u64,
     pub user_handle: __u64,
@@ -1046,6 +1072,7 @@ pub struct ib_uverbs_create_srq_resp {
 }
 #[repr(C)]
 #[derive(Debug, Default)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_modify_srq {
     pub srq_handle: __u32,
     pub attr_mask: __u32,
@@ -1055,6 +1082,7 @@ pub struct ib_uverbs_modify_srq {
 }
 #[repr(C)]
 #[derive(Debug, Default)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_query_srq {
     pub response: __u64,
     pub srq_handle: __u32,
@@ -1071,6 +1099,7 @@ pub struct ib_uverbs_query_srq_resp {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_destroy_srq {
     pub response: __u64,
     pub srq_handle: __u32,
@@ -1517,6 +1546,7 @@ pub struct ib_uverbs_query_port_resp_ex {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_qp_cap {
     pub max_send_wr: __u32,
     pub max_recv_wr: __u32,
@@ -1564,6 +1594,7 @@ pub const UVERBS_ATTR_F_VALID_OUTPUT: _bindgen_ty_4 = 2;
 pub type _bindgen_ty_4 = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_attr {
     pub attr_id: __u16,
     pub len: __u16,
@@ -1573,12 +1604,14 @@ pub struct ib_uverbs_attr {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub union ib_uverbs_attr__bindgen_ty_1 {
     pub enum_data: ib_uverbs_attr__bindgen_ty_1__bindgen_ty_1,
     pub reserved: __u16,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_attr__bindgen_ty_1__bindgen_ty_1 {
     pub elem_id: __u8,
     pub reserved: __u8,
@@ -1594,6 +1627,7 @@ impl Default for ib_uverbs_attr__bindgen_ty_1 {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub union ib_uverbs_attr__bindgen_ty_2 {
     pub data: __u64,
     pub data_s64: __s64,
@@ -1617,6 +1651,7 @@ impl Default for ib_uverbs_attr {
     }
 }
 #[repr(C)]
+#[derive(zerocopy::FromBytes)]
 pub struct ib_uverbs_ioctl_hdr {
     pub length: __u16,
     pub object_id: __u16,
@@ -1683,11 +1718,13 @@ impl Default for __kernel_sockaddr_storage {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct in6_addr {
     pub in6_u: in6_addr__bindgen_ty_1,
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub union in6_addr__bindgen_ty_1 {
     pub u6_addr8: [__u8; 16usize],
     pub u6_addr16: [__be16; 8usize],
@@ -1713,6 +1750,7 @@ impl Default for in6_addr {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct sockaddr_in6 {
     pub sin6_family: ::core::ffi::c_ushort,
     pub sin6_port: __be16,
@@ -1798,6 +1836,7 @@ pub const RDMA_PS_UDP: rdma_ucm_port_space = 273;
 pub type rdma_ucm_port_space = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_cmd_hdr {
     pub cmd: __u32,
     pub in_: __u16,
@@ -1805,6 +1844,7 @@ pub struct rdma_ucm_cmd_hdr {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_create_id {
     pub uid: __u64,
     pub response: __u64,
@@ -1819,6 +1859,7 @@ pub struct rdma_ucm_create_id_resp {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_destroy_id {
     pub response: __u64,
     pub id: __u32,
@@ -1831,6 +1872,7 @@ pub struct rdma_ucm_destroy_id_resp {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_bind_ip {
     pub response: __u64,
     pub addr: sockaddr_in6,
@@ -1864,6 +1906,7 @@ impl Default for rdma_ucm_bind {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_resolve_ip {
     pub src_addr: sockaddr_in6,
     pub dst_addr: sockaddr_in6,
@@ -1901,6 +1944,7 @@ impl Default for rdma_ucm_resolve_addr {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_resolve_route {
     pub id: __u32,
     pub timeout_ms: __u32,
@@ -1911,6 +1955,7 @@ pub const RDMA_USER_CM_QUERY_GID: _bindgen_ty_7 = 2;
 pub type _bindgen_ty_7 = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_query {
     pub response: __u64,
     pub id: __u32,
@@ -1970,6 +2015,7 @@ pub struct rdma_ucm_query_path_resp {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_conn_param {
     pub qp_num: __u32,
     pub qkey: __u32,
@@ -2013,12 +2059,14 @@ impl Default for rdma_ucm_ud_param {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_ece {
     pub vendor_id: __u32,
     pub attr_mod: __u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_connect {
     pub conn_param: rdma_ucm_conn_param,
     pub id: __u32,
@@ -2036,12 +2084,14 @@ impl Default for rdma_ucm_connect {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_listen {
     pub id: __u32,
     pub backlog: __u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_accept {
     pub uid: __u64,
     pub conn_param: rdma_ucm_conn_param,
@@ -2060,6 +2110,7 @@ impl Default for rdma_ucm_accept {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_reject {
     pub id: __u32,
     pub private_data_len: __u8,
@@ -2078,11 +2129,13 @@ impl Default for rdma_ucm_reject {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_disconnect {
     pub id: __u32,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_init_qp_attr {
     pub response: __u64,
     pub id: __u32,
@@ -2090,6 +2143,7 @@ pub struct rdma_ucm_init_qp_attr {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_notify {
     pub id: __u32,
     pub event: __u32,
@@ -2136,6 +2190,7 @@ impl Default for rdma_ucm_join_mcast {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_get_event {
     pub response: __u64,
 }
@@ -2186,6 +2241,7 @@ pub const RDMA_OPTION_IB_PATH: _bindgen_ty_11 = 1;
 pub type _bindgen_ty_11 = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_set_option {
     pub optval: __u64,
     pub id: __u32,
@@ -2195,6 +2251,7 @@ pub struct rdma_ucm_set_option {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct rdma_ucm_migrate_id {
     pub response: __u64,
     pub id: __u32,
@@ -2211,6 +2268,7 @@ pub const QEDR_SUPPORT_DPM_SIZES: qedr_alloc_ucontext_flags = 4;
 pub type qedr_alloc_ucontext_flags = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct qedr_alloc_ucontext_req {
     pub context_flags: __u32,
     pub reserved: __u32,
@@ -2256,6 +2314,7 @@ pub struct qedr_alloc_pd_uresp {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct qedr_create_cq_ureq {
     pub addr: __u64,
     pub len: __u64,
@@ -2270,6 +2329,7 @@ pub struct qedr_create_cq_uresp {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct qedr_create_qp_ureq {
     pub qp_handle_hi: __u32,
     pub qp_handle_lo: __u32,
@@ -2294,6 +2354,7 @@ pub struct qedr_create_qp_uresp {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+#[derive(zerocopy::FromBytes)]
 pub struct qedr_create_srq_ureq {
     pub prod_pair_addr: __u64,
     pub srq_addr: __u64,
