@@ -1,6 +1,6 @@
 //! What the emulator tells the outside: counts, violations, `--record`, `--trace` and `--pcap`.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -29,7 +29,8 @@ pub struct Output {
 
 /// A file that every process of the run appends whole entries to.
 struct Log {
-    flag: &'static str,
+    /// Its option, with the file that the user named.
+    name: String,
     file: File,
 }
 
@@ -37,13 +38,19 @@ impl Output {
     pub fn new(run: &Run) -> Result<Self> {
         let Run { directory, config, .. } = run;
         let append = |link| File::options().append(true).open(directory.join(link));
+        let named = |flag, link| {
+            format!("{flag} {}", fs::read_link(directory.join(link)).unwrap_or_default().display())
+        };
         let stderr = || io::stderr().as_fd().try_clone_to_owned().map(File::from);
         Ok(Self {
             pid: process::id(),
             tally: memory::map_counters(&new_tally(directory).map_err(errno)?)?,
-            record: Log::new("--record", config.record.then(|| append(RECORD_LINK)))?,
-            trace: Log::new("--trace", config.trace.then(stderr))?,
-            pcap: Log::new("--pcap", config.pcap.then(|| append(PCAP_LINK)))?,
+            record: Log::new(
+                named("--record", RECORD_LINK),
+                config.record.then(|| append(RECORD_LINK)),
+            )?,
+            trace: Log::new("--trace".into(), config.trace.then(stderr))?,
+            pcap: Log::new(named("--pcap", PCAP_LINK), config.pcap.then(|| append(PCAP_LINK)))?,
         })
     }
 
@@ -86,17 +93,17 @@ impl Output {
 }
 
 impl Log {
-    fn new(flag: &'static str, file: Option<io::Result<File>>) -> Result<Option<Self>> {
-        let file = file.transpose().inspect_err(|error| complain(format_args!("{flag}: {error}")));
-        Ok(file.map_err(errno)?.map(|file| Self { flag, file }))
+    fn new(name: String, file: Option<io::Result<File>>) -> Result<Option<Self>> {
+        let file = file.transpose().inspect_err(|error| complain(format_args!("{name}: {error}")));
+        Ok(file.map_err(errno)?.map(|file| Self { name, file }))
     }
 
     /// Writes at once, as the program may exit as soon as it sees the effect of what is logged.
     fn append(slot: &mut Option<Self>, entry: impl FnOnce() -> Vec<u8>) {
-        if let Some(Self { flag, file }) = slot
+        if let Some(Self { name, file }) = slot
             && let Err(error) = file.write_all(&entry())
         {
-            complain(format_args!("{flag} stops here: {error}"));
+            complain(format_args!("{name} stops here: {error}"));
             *slot = None;
         }
     }

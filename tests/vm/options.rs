@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use qedr_client::sys::IBV_ATOMIC_NONE;
+use qedr_client::sys::{IBV_ATOMIC_NONE, IBV_QPS_RESET};
 use qedr_client::{Context, Link, Op, QpConfig, RecvWr, SendWr, connect_pair};
 use qedr_emu_api::Fault;
-use qedr_tests::Provider;
+use qedr_tests::{Body, Emulated, Provider};
 
 use crate::compile::{compile, output_of};
 use crate::guest::{self, Guest};
@@ -65,6 +65,7 @@ fn the_nics_can_be_iwarp_ones_that_fail() {
         (pd.create_qp(&QpConfig::rc(&cq)).unwrap(), pd.register(4096).unwrap(), cq)
     });
     connect_pair(&a, &b, &Link::default()).unwrap();
+    assert_eq!(a.move_to(IBV_QPS_RESET).unwrap_err().raw_os_error(), Some(libc::EOPNOTSUPP));
     a_memory.write(0, b"hello");
     let patience = std::time::Duration::from_secs(60);
     let succeeded = [1, 2].map(|id| {
@@ -75,4 +76,13 @@ fn the_nics_can_be_iwarp_ones_that_fail() {
     assert_eq!(succeeded, [true, false]);
     b_cq.wait(1, patience).unwrap();
     assert_eq!(b_memory.read(0, 5), b"hello");
+}
+
+#[test]
+fn a_log_that_cannot_be_written_is_named() {
+    let outcome = Emulated::ours().flags(["--record", "/dev/full"]).call(
+        &Body::new(|()| Context::open("qedr0").unwrap().create_cq(1).unwrap().arm(false).unwrap()),
+        (),
+    );
+    assert!(outcome.stderr.contains("--record /dev/full stops here: No space left"), "{outcome}");
 }

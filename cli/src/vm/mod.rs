@@ -17,6 +17,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::thread;
@@ -26,7 +27,7 @@ use clap::ValueEnum;
 use qedr_emu_api::Stats;
 use qedr_emu_api::config::KernelLimit;
 use qedr_module::Kernel;
-use qedr_vm::{Board, Hardware, Logs, Settings};
+use qedr_vm::{Board, Hardware, Log, Logs, Settings};
 
 use self::job::Job;
 use self::qemu::Qemu;
@@ -98,9 +99,16 @@ fn settings(options: &Options) -> Result<Settings> {
 
 fn logs(options: &Options) -> Result<Logs> {
     let stderr = || io::stderr().as_fd().try_clone_to_owned().map(File::from);
+    let create = |flag, path: &Path| {
+        emulation::create(path).map(|file| Log { name: format!("{flag} {}", path.display()), file })
+    };
     Ok(Logs {
-        pcap: options.pcap.as_deref().map(emulation::create).transpose()?,
-        record: options.record.as_deref().map(emulation::create).transpose()?,
-        trace: options.trace.then(stderr).transpose()?,
+        pcap: options.pcap.as_deref().map(|path| create("--pcap", path)).transpose()?,
+        record: options.record.as_deref().map(|path| create("--record", path)).transpose()?,
+        trace: options
+            .trace
+            .then(stderr)
+            .transpose()?
+            .map(|file| Log { name: "--trace".into(), file }),
     })
 }

@@ -20,7 +20,7 @@ use std::net::Ipv4Addr;
 
 pub use board::{Board, Hardware, Report};
 pub use settings::Settings;
-pub use watch::Logs;
+pub use watch::{Log, Logs};
 
 /// The FastLinQ functions, which have the first ports.
 pub const NICS: usize = 2;

@@ -14,9 +14,15 @@ use qedr_nic::log::{self, VIOLATIONS_SHOWN};
 /// The files of `--pcap`, `--record` and `--trace`.
 #[derive(Default)]
 pub struct Logs {
-    pub pcap: Option<File>,
-    pub record: Option<File>,
-    pub trace: Option<File>,
+    pub pcap: Option<Log>,
+    pub record: Option<Log>,
+    pub trace: Option<Log>,
+}
+
+pub struct Log {
+    /// Its option, with the file that the user named.
+    pub name: String,
+    pub file: File,
 }
 
 pub struct Watch {
@@ -30,7 +36,7 @@ pub struct Watch {
 
 impl Watch {
     pub fn new(faults: &Faults, mut logs: Logs, has_started: Arc<AtomicBool>) -> Self {
-        append("--pcap", &mut logs.pcap, log::pcap_header);
+        append(&mut logs.pcap, log::pcap_header);
         let faults = Injector::new(faults);
         Self { has_started, tally: [0; TALLY_SLOTS], has_served: false, faults, logs }
     }
@@ -69,20 +75,22 @@ impl Watch {
 
     pub fn observe(&mut self, record: impl Fn() -> Record) {
         if self.has_started() {
-            append("--record", &mut self.logs.record, || log::record_line(&record()));
-            append("--trace", &mut self.logs.trace, || log::trace_line(&record()));
+            append(&mut self.logs.record, || log::record_line(&record()));
+            append(&mut self.logs.trace, || log::trace_line(&record()));
         }
     }
 
     pub fn capture(&mut self, frame: &[u8]) {
-        append("--pcap", &mut self.logs.pcap, || log::pcap_entry(frame));
+        append(&mut self.logs.pcap, || log::pcap_entry(frame));
     }
 }
 
-fn append(flag: &str, log: &mut Option<File>, entry: impl FnOnce() -> Vec<u8>) {
-    if let Some(Err(error)) = log.as_mut().map(|file| file.write_all(&entry())) {
-        complain(format_args!("{flag} stops here: {error}"));
-        *log = None;
+fn append(slot: &mut Option<Log>, entry: impl FnOnce() -> Vec<u8>) {
+    if let Some(Log { name, file }) = slot
+        && let Err(error) = file.write_all(&entry())
+    {
+        complain(format_args!("{name} stops here: {error}"));
+        *slot = None;
     }
 }
 
