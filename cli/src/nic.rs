@@ -1,5 +1,7 @@
 //! The FastLinQ devices of this machine, as this process's libibverbs sees them.
 
+pub mod health;
+
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::Ipv6Addr;
@@ -219,7 +221,7 @@ impl Nic {
         // SAFETY: the command succeeded, so the kernel has just opened this descriptor for us.
         drop(unsafe { OwnedFd::from_raw_fd(response.async_fd) });
 
-        // Old kernels and Marvell's driver answer `dpm_enabled`, 0 or 1, where the flags are now.
+        // Old kernels answer `dpm_enabled`, 0 or 1, where the flags are now.
         // Providers take that 1 for EDPM alone.
         let offers = |kinds| Some(u32::from(response.qedr.dpm_flags) & kinds != 0);
         self.dpm = offers(!kernel::QEDR_DPM_SIZES_SET);

@@ -95,6 +95,12 @@ impl Context {
         self.raw().wrapping_byte_sub(offset_of!(verbs_context, context)).cast()
     }
 
+    /// The device's file, by which `qedr-emu-api` names a context.
+    pub fn descriptor(&self) -> i32 {
+        // SAFETY: the context is open.
+        unsafe { (*self.raw()).cmd_fd }
+    }
+
     pub fn name(&self) -> String {
         // SAFETY: the context is open.
         name_of(unsafe { (*self.raw()).device })

@@ -28,6 +28,10 @@ fn carry_out(machine: &mut Machine, call: Call) -> Result<Value> {
         Call::DoorbellPage { cmd_fd } => {
             return Ok(json!(Caller::of(machine, cmd_fd)?.doorbell_addresses()?));
         }
+        Call::NumbersElsewhere { cmd_fd } => {
+            let nic = Caller::of(machine, cmd_fd)?.nic_index();
+            return Ok(json!(machine.drivers[nic].qps.unsupplied()));
+        }
         Call::Counters => return Ok(json!(machine.bus.output.counters())),
         Call::Objects => return Ok(json!(kernel::count_objects(machine))),
         Call::FailCommand(nth) => machine.bus.faults.failing_command = nth,

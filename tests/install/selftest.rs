@@ -227,3 +227,22 @@ fn a_signal_ends_it_at_both_hosts_and_leaves_nothing() {
     assert!(ran.stderr.contains("the other end has gone"), "{ran:#?}");
     other.assert_no_temporary_file();
 }
+
+#[test]
+fn a_nic_that_does_not_flush_its_own_peer_is_caught() {
+    let options = "--json --timeout 2 --quirk no-self-flush --check early-flush,qp-reuse";
+    let ran = User::new().qedr_rs(&format!("selftest --emulate {options}")).exited(1);
+    assert_eq!(exceptions(&ran), ["early-flush: failed, passed, -"]);
+    ran.printed("a QP in ERR raised no event");
+}
+
+#[test]
+fn it_says_which_kernel_it_found() {
+    let (user, checks) = (User::new(), "--check qp-numbers,qp-reuse,early-flush");
+    let ran = user.qedr_rs(&format!("selftest --emulate {checks}")).succeeded();
+    ran.printed("kernel      frees a QP's number at RESET");
+    let ran =
+        user.qedr_rs(&format!("selftest --emulate --json --kernel keeps-qp-numbers {checks}"));
+    assert_eq!(exceptions(&ran), [""; 0]);
+    assert_eq!(ran.json()["links"][0]["qp_numbers"], "kept");
+}

@@ -33,13 +33,6 @@ impl Nic {
         ["qedr0", "qedr1"].map(Self::open)
     }
 
-    /// What the emulator knows the context by.
-    #[allow(unsafe_code)]
-    pub fn descriptor(&self) -> i32 {
-        // SAFETY: the context is open.
-        unsafe { (*self.pd.context().raw()).cmd_fd }
-    }
-
     pub fn qp(&self, kind: ibv_qp_type) -> Qp {
         let config = QpConfig { kind, send_depth: 4, recv_depth: 4, ..QpConfig::rc(&self.cq) };
         if kind == IBV_QPT_XRC_RECV { self.xrcd.create_qp() } else { self.pd.create_qp(&config) }

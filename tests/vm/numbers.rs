@@ -7,7 +7,7 @@ use std::thread;
 use qedr_client::sys::*;
 use qedr_client::{Link, Qp, connect_pair};
 use qedr_emu_api::Fault;
-use qedr_tests::{Emulated, Provider};
+use qedr_tests::{Body, Emulated, Provider, release_directory};
 
 use crate::early_errors;
 use crate::guest::{self, Guest};
@@ -228,7 +228,7 @@ fn a_qp_whose_number_another_process_takes_fails_aloud() {
             // The first reuse tries the kernel, with a RESET of its own.
             used_qp(&nics[0], kind).to_init(&Link::default()).unwrap();
             let qp = used_qp(&nics[0], kind);
-            qedr_emu_api::take_next_freed_number(nics[0].descriptor()).unwrap();
+            qedr_emu_api::take_next_freed_number(nics[0].pd.context().descriptor()).unwrap();
             let init = || qp.to_init(&Link::default());
             for refused in [init(), qp.move_to(IBV_QPS_RESET), init()] {
                 assert_eq!(refused.unwrap_err().raw_os_error(), Some(libc::EBUSY));
@@ -245,7 +245,7 @@ fn a_rival_does_not_make_linux_look_like_a_kernel_that_keeps_numbers() {
     Emulated::ours().nics(2).test(|| {
         let nics = Nic::both();
         let qp = used_qp(&nics[0], IBV_QPT_RC);
-        qedr_emu_api::take_next_freed_number(nics[0].descriptor()).unwrap();
+        qedr_emu_api::take_next_freed_number(nics[0].pd.context().descriptor()).unwrap();
         qp.to_init(&Link::default()).unwrap();
         assert_all_work(&nics, &[&qp, &nics[0].qp(IBV_QPT_RC)]);
     });
@@ -308,6 +308,19 @@ fn share_a_target(nics: &[Nic; 2]) {
 #[test]
 fn any_handle_of_an_xrc_target_can_connect_it_and_reset_it() {
     on_both_kernels(share_a_target);
+}
+
+#[test]
+fn the_self_test_loses_no_number_on_either_provider() {
+    let command = release_directory().join("qedr-rs");
+    let body = Body::new(|()| {
+        let output = Command::new(command).args(["selftest", "--timeout", "60"]).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        Nic::both().each_ref().map(leaked)
+    });
+    // The run itself fails, as the self-test uses both providers in it.
+    let outcome = Emulated::ours().nics(2).call(&body, ());
+    assert_eq!(outcome.returned, Some([0; 2]), "{outcome}");
 }
 
 fn run_fi_info() {

@@ -1,5 +1,6 @@
 //! One end of the link during a check. Both ends run the same steps.
 
+use std::io;
 use std::ops::Range;
 use std::sync::Mutex;
 use std::thread;
@@ -7,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use qedr_client::sys::{IBV_DEVICE_XRC, IBV_EVENT_CQ_ERR};
-use qedr_client::{Completion, Context, Cq, Link, Pd, Qp};
+use qedr_client::{Channel, Completion, Context, Cq, Link, Pd, Qp, QpConfig};
 use serde::{Deserialize, Serialize};
 
 use super::peer::Peer;
@@ -99,6 +100,25 @@ impl<'a> End<'a> {
     /// A CQ for at most `waiting` completions, with room to spare.
     pub fn create_cq(&self, waiting: usize) -> Result<Cq> {
         self.pd.context().create_cq((waiting + SPARE_CQES) as u32).context("cannot create a CQ")
+    }
+
+    /// With no more room than `depth`.
+    pub fn create_cq_with_channel(&self, depth: usize) -> Result<(Channel, Cq)> {
+        let context = self.pd.context();
+        let channel = context.create_channel().context("cannot create a completion channel")?;
+        let cq =
+            context.create_cq_on(depth as u32, Some(&channel)).context("cannot create a CQ")?;
+        Ok((channel, cq))
+    }
+
+    pub fn create_qp(&self, config: &QpConfig) -> Result<Qp> {
+        self.in_init(self.pd.create_qp(config))
+    }
+
+    /// Moves a new QP to INIT at once. On stock, a check that failed or was killed would otherwise
+    /// cost the card its number.
+    pub fn in_init(&self, created: io::Result<Qp>) -> Result<Qp> {
+        created.and_then(|qp| qp.to_init(&self.link).map(|()| qp)).context("cannot create a QP")
     }
 
     /// Connects `qp` to the one that the other end passes.

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::checks::Check;
 use super::peer::Peer;
+use crate::output;
 
 const DEFAULT_PORT: u16 = 18516;
 const ANSWER_TIME: Duration = Duration::from_secs(10);
@@ -14,7 +15,10 @@ const ANSWER_TIME: Duration = Duration::from_secs(10);
 pub fn listen(address: &str) -> Result<Peer> {
     let listener = TcpListener::bind(&resolve(address)?[..])
         .with_context(|| format!("cannot listen on {address}"))?;
-    eprintln!("Waiting for `qedr-rs selftest --connect` on {}", listener.local_addr()?);
+    output::complain(format_args!(
+        "Waiting for `qedr-rs selftest --connect` on {}",
+        listener.local_addr()?
+    ));
     over(listener.accept()?.0)
 }
 

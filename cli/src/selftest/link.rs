@@ -8,6 +8,7 @@ use super::report::{CheckReport, EndReport, LinkKind, LinkReport, Outcome};
 use super::runner::{Runner, Trial};
 use super::work::{Job, Probed, Setup};
 use crate::nic::Gid;
+use crate::output;
 use crate::provider::Provider;
 use crate::settings::{DPM_OFF, STOCK_DOORBELLS, Setting};
 
@@ -49,7 +50,10 @@ impl<'a> Link<'a> {
     pub fn test(&self, checks: &[Check]) -> Result<LinkReport> {
         let (gids, ours) = self.find_gids()?;
         let [first, second] = self.names();
-        eprintln!("Testing between {first} and {second}, by {} GIDs", gids[0].kind);
+        output::complain(format_args!(
+            "Testing between {first} and {second}, by {} GIDs",
+            gids[0].kind
+        ));
         let stock = self.probe(Provider::Stock, gids)?;
         let stock_failure = stock.as_ref().err();
         let check = |&check: &Check| self.check(check, gids, stock_failure);
@@ -66,6 +70,7 @@ impl<'a> Link<'a> {
             emulated: self.ports.iter().any(|port| port.emulated),
             ends,
             checks: checks.iter().map(check).collect::<Result<_>>()?,
+            qp_numbers: stock.as_ref().ok().and_then(|stock| stock.qp_numbers),
             stock_provider: stock.ok().and_then(|stock| stock.library),
         })
     }
@@ -121,7 +126,7 @@ impl<'a> Link<'a> {
             let Trial::<Findings> { result, counts } = self.runner.run(&job, &settings)?;
             Ok(Outcome::new(result, counts))
         };
-        eprintln!("Testing {subject}");
+        output::complain(format_args!("Testing {subject}"));
         let ours = run(Provider::Ours, &[])?;
         let stock = match stock_failure {
             None => run(Provider::Stock, &[])?,
@@ -130,7 +135,7 @@ impl<'a> Link<'a> {
         let mut avoided_by = None;
         for remedy in REMEDIES.into_iter().filter(|_| ours.has_failed()) {
             let words = Vec::from_iter(remedy.iter().map(Setting::to_string)).join(" ");
-            eprintln!("It failed, so testing it with {words}");
+            output::complain(format_args!("It failed, so testing it with {words}"));
             if run(Provider::Ours, remedy)?.has_passed() {
                 avoided_by = Some(words);
                 break;

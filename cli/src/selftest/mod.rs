@@ -147,9 +147,9 @@ fn warn_of_low_memlock() -> Result<()> {
     let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
     if limit < LOCKED_BYTES && !geteuid().is_root() {
         let (limit, needed) = (limit >> 10, LOCKED_BYTES >> 10);
-        eprintln!(
+        output::complain(format_args!(
             "qedr-rs: `ulimit -l` is {limit}, and some checks need {needed}; see `qedr-rs doctor`"
-        );
+        ));
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::{env, fs};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::checks::{Cell, Check, Findings, Latency};
+use super::checks::{Cell, Check, Findings, Latency, QpNumbers};
 use super::ports::Port;
 use crate::libibverbs::Libibverbs;
 use crate::nic::{self, Gid};
@@ -34,6 +34,8 @@ pub struct LinkReport {
     /// This host's first.
     pub ends: [EndReport; 2],
     pub stock_provider: Option<PathBuf>,
+    /// What this host's kernel does with them.
+    pub qp_numbers: Option<QpNumbers>,
     pub checks: Vec<CheckReport>,
 }
 

@@ -21,6 +21,9 @@ impl Display for Report {
         writeln!(out, "system      Linux {kernel} {architecture}{module}{guest}")?;
         writeln!(out, "libibverbs  {}", self.libibverbs.describe())?;
         for link in self.links.iter().take(1) {
+            if let Some(kind) = link.qp_numbers {
+                writeln!(out, "kernel      {kind}")?;
+            }
             for library in link.ends[0].port.nic.provider.iter().chain(&link.stock_provider) {
                 writeln!(out, "provider    {}", library.display())?;
             }

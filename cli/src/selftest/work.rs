@@ -12,7 +12,7 @@ use qedr_client::Link;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::checks::{self, Check};
+use super::checks::{self, Check, QpNumbers};
 use super::end::End;
 use super::peer::Peer;
 use super::ports::{self, Port};
@@ -43,16 +43,21 @@ pub struct Probed {
     pub is_loopback: bool,
     /// The library that served this end.
     pub library: Option<PathBuf>,
+    /// Only stock can tell.
+    pub qp_numbers: Option<QpNumbers>,
 }
 
 pub fn work(job: Job) -> Result<Value> {
     Ok(match job {
         Job::Choose(names) => serde_json::to_value(ports::choose(&names)?),
-        Job::Probe(setup) => serde_json::to_value(setup.run(|end| {
-            checks::probe(end)?;
-            let library = end.ours.port.nic.provider.clone();
-            Ok(Probed { is_loopback: end.is_loopback(), library })
-        })?),
+        Job::Probe(setup) => {
+            let (is_loopback, port) = setup.run(|end| {
+                checks::probe(end).map(|()| (end.is_loopback(), end.ours.port.clone()))
+            })?;
+            let can_tell = setup.provider == Provider::Stock && port.fastlinq;
+            let qp_numbers = can_tell.then(|| QpNumbers::find(&port.nic.name).ok()).flatten();
+            serde_json::to_value(Probed { is_loopback, library: port.nic.provider, qp_numbers })
+        }
         Job::Check(setup, check) => {
             let expects_bursts = setup.provider == Provider::Stock || !settings::is_dpm_off();
             serde_json::to_value(setup.run(|end| check.run(end, expects_bursts))?)

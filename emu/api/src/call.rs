@@ -76,6 +76,7 @@ pub enum Call {
     FailCommand(u64),
     FailMmap(u64),
     TakeNextFreedNumber { cmd_fd: RawFd },
+    NumbersElsewhere { cmd_fd: RawFd },
 }
 
 /// Takes a [`Call`] as JSON and writes the answer as JSON. Returns its length, or minus an errno.
@@ -121,6 +122,11 @@ pub fn fail_mmap(nth: u64) -> io::Result<()> {
 /// if by another process.
 pub fn take_next_freed_number(cmd_fd: RawFd) -> io::Result<()> {
     call(&Call::TakeNextFreedNumber { cmd_fd })
+}
+
+/// How many of the NIC's QP numbers this process has passed over because others had their blocks.
+pub fn numbers_elsewhere(cmd_fd: RawFd) -> io::Result<u32> {
+    call(&Call::NumbersElsewhere { cmd_fd })
 }
 
 /// Whether this process runs under the emulator.

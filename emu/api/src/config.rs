@@ -116,6 +116,10 @@ pub enum Quirk {
     RqDoorbellPerReceive,
     /// A CQ overflows 64 entries early, by the consumer count of its last doorbell
     EagerCqOverflow,
+    /// An armed CQ fires only for the entry that follows the count of its last doorbell
+    ExactCqArming,
+    /// A QP that is its own peer is not flushed
+    NoSelfFlush,
 }
 
 /// Faults to inject. Counts and random choices are each process's own.

@@ -34,6 +34,7 @@ pub struct Cq {
     /// What `produced` was at the last event.
     announced: u64,
     armed: Armed,
+    needs_exact_count: bool,
     overrun: bool,
 }
 
@@ -52,6 +53,7 @@ impl Cq {
             produced_when_solicited: 0,
             announced: 0,
             armed: Armed::No,
+            needs_exact_count: quirks.has(Quirk::ExactCqArming),
             overrun: false,
         }
     }
@@ -133,7 +135,8 @@ impl Cq {
             Armed::ForSolicited => self.produced_when_solicited,
             Armed::ForAny => self.produced,
         };
-        if newest_of_interest > self.consumed.max(self.announced) {
+        let is_missed = self.needs_exact_count && newest_of_interest != self.consumed + 1;
+        if newest_of_interest > self.consumed.max(self.announced) && !is_missed {
             self.announced = self.produced;
             self.armed = Armed::No;
             host.raise(Source::Cq(self.icid), Event::Completion);

@@ -25,6 +25,7 @@ pub struct QpTable<T> {
     by_icid: BTreeSet<(u16, QpId)>,
     free: BTreeSet<u16>,
     supplied: usize,
+    highest: u16,
     keeps_numbers: bool,
     has_rival: bool,
 }
@@ -46,6 +47,7 @@ impl<T> QpTable<T> {
             by_icid: BTreeSet::new(),
             free: BTreeSet::new(),
             supplied: 0,
+            highest: 0,
             keeps_numbers: device.iwarp || device.has(KernelLimit::KeepsQpNumbers),
             has_rival: false,
         }
@@ -54,7 +56,13 @@ impl<T> QpTable<T> {
     /// Adds an even icid to those that may be given out, or to those that have leaked.
     pub fn supply(&mut self, icid: u16, has_leaked: bool) {
         self.supplied += 1;
+        self.highest = self.highest.max(icid);
         self.free.extend((!has_leaked).then_some(icid));
+    }
+
+    /// How many even icids, from 2 to the highest that it has, it was not supplied with.
+    pub fn unsupplied(&self) -> usize {
+        usize::from(self.highest / 2) - self.supplied
     }
 
     /// The next icid that a RESET frees goes to a QP of some other process.

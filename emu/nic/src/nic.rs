@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Range;
 use std::time::Instant;
 
-use qedr_emu_api::config::{Device, KernelLimit, Quirks};
-use qedr_emu_api::{Count, CqInfo, QpInfo, QueueInfo, RingInfo, SrqInfo};
+use qedr_emu_api::config::{Device, KernelLimit, Quirk, Quirks};
+use qedr_emu_api::{Count, CqInfo, QpInfo, QueueInfo, RingInfo, SrqInfo, sysfs};
 use slab::Slab;
 
 use crate::cq::Cq;
@@ -143,7 +143,19 @@ impl Nic {
         state: State,
         attributes: Attributes,
     ) {
-        self.with_qp(host, icid, |qp, env| qp.modify(env, state, attributes));
+        let is_forgotten = state == State::Error
+            && self.quirks.has(Quirk::NoSelfFlush)
+            && attributes.peer_qp_number == self.qp_number(icid)
+            && match attributes.peer {
+                IpAddr::V4(peer) => peer == self.address,
+                IpAddr::V6(peer) => sysfs::owner_of(peer) == Some(self.address),
+            };
+        self.with_qp(host, icid, |qp, env| {
+            if is_forgotten {
+                qp.modify(env, State::Reset, attributes);
+            }
+            qp.modify(env, state, attributes);
+        });
     }
 
     /// Writes no CQE.

@@ -43,10 +43,8 @@ pub fn full(end: &End, role: Role) -> Result<()> {
 /// Arms the receiver's CQ after 0 to 7 polls that rang no doorbell, in each of the two ways.
 pub fn armed(end: &End, role: Role) -> Result<()> {
     const MOST_POLLS: usize = 8;
-    let context = end.pd.context();
-    let channel = context.create_channel().context("cannot create a completion channel")?;
-    let cq = context.create_cq_on((MOST_POLLS + SPARE_CQES) as u32, Some(&channel));
-    let lane = Lane::on(end, &end.pd, &cq.context("cannot create a CQ")?, 0, MOST_POLLS)?;
+    let (channel, cq) = end.create_cq_with_channel(MOST_POLLS + SPARE_CQES)?;
+    let lane = Lane::on(end, &end.pd, &cq, 0, MOST_POLLS)?;
     let mut next = 0;
     end.rounds(MOST_POLLS, |mut steps| {
         steps.try_for_each(|step| {

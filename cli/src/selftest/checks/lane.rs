@@ -33,7 +33,7 @@ impl Lane {
     }
 
     pub fn on(end: &End, pd: &Pd, cq: &Cq, index: usize, depth: usize) -> Result<Self> {
-        let qp = pd.create_qp(&rc_config(cq, depth)).context("cannot create a QP")?;
+        let qp = end.in_init(pd.create_qp(&rc_config(cq, depth)))?;
         Self::around(end, qp, cq, index, depth)
     }
 

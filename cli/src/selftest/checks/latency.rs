@@ -33,7 +33,7 @@ struct Connection {
 
 pub fn measure(end: &End) -> Result<Vec<Latency>> {
     let cq = end.create_cq(2)?;
-    let qp = end.pd.create_qp(&lane::rc_config(&cq, 8)).context("cannot create a QP")?;
+    let qp = end.create_qp(&lane::rc_config(&cq, 8))?;
     let memory = end.pd.register(2 * LONGEST).context("cannot register memory")?;
     end.connect(&qp)?;
     let connection = Connection { qp, cq, memory };

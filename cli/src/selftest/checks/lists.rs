@@ -1,4 +1,4 @@
-//! Lists of requests, which get one doorbell or one store of the producer counts.
+//! Lists of requests, which share one doorbell or one store of the producer counts.
 
 use std::ops::Range;
 use std::slice;
@@ -35,7 +35,7 @@ pub fn receives(end: &End, role: Role) -> Result<()> {
     })
 }
 
-/// Each list finds the queue idle, where stock would burst.
+/// Each list finds the queue idle, so its first request is an EDPM or an LDPM.
 pub fn sends(end: &End, role: Role) -> Result<()> {
     let lane = Lane::new(end, 0, COUNT)?;
     lane::stream(end, role, slice::from_ref(&lane), COUNT, |serials| {
@@ -53,7 +53,7 @@ pub fn shared_receives(end: &End, role: Role) -> Result<()> {
     let cq = end.create_cq(COUNT)?;
     let srq = end.pd.create_srq(depth as u32, 4).context("cannot create an SRQ")?;
     let config = QpConfig { srq: Some(srq.clone()), ..lane::rc_config(&cq, depth) };
-    let qp = end.pd.create_qp(&config).context("cannot create a QP")?;
+    let qp = end.create_qp(&config)?;
     let lane = Lane::around(end, qp, &cq, 0, depth)?;
     let post = |serials| {
         lists(serials)

@@ -1,13 +1,16 @@
 //! The checks, and the inference that each one tries. docs/differences.md has the evidence.
 
+mod arming;
 mod completions;
 mod flush;
 mod idle;
 mod lane;
 mod latency;
 mod lists;
+mod numbers;
 mod opcodes;
 mod queues;
+mod regions;
 mod threads;
 
 use anyhow::Result;
@@ -15,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use self::lane::Lane;
 pub use self::latency::Latency;
+pub use self::numbers::QpNumbers;
 pub use self::opcodes::{Cell, Doorbell, Opcode, Verdict};
 use super::end::{End, Role};
 use crate::settings::{DPM_OFF, STOCK_DOORBELLS, Setting};
@@ -31,6 +35,8 @@ pub enum Check {
     SendLists,
     FullCq,
     ArmedCq,
+    PolledArmedCq,
+    SpentArming,
     Windows,
     ThreadDomains,
     LookAhead,
@@ -41,7 +47,10 @@ pub enum Check {
     SrqLists,
     DestroyedQp,
     EarlyFlush,
+    QpNumbers,
+    QpReuse,
     QpHandles,
+    ZeroBased,
     StaleBytes,
     Latency,
 }
@@ -68,9 +77,10 @@ impl Check {
             Self::ReceiveLists => {
                 ("lists of receives", "one RQ doorbell announces a whole list of receives")
             }
-            Self::SendLists => {
-                ("lists of sends", "one plain doorbell announces a whole list of sends")
-            }
+            Self::SendLists => (
+                "lists of sends",
+                "a list's first send may be a burst, and one plain doorbell announces all the others",
+            ),
             Self::FullCq => (
                 "a full CQ, polled one entry at a time",
                 "a CQ does not overflow while its extra slots cover a stale consumer count",
@@ -78,6 +88,14 @@ impl Check {
             Self::ArmedCq => (
                 "a CQ armed after polls that rang no doorbell",
                 "an unarmed CQ uses its consumer count only to detect overflow",
+            ),
+            Self::PolledArmedCq => (
+                "a CQ that is polled between its arming and its event",
+                "an armed CQ has the count that makes it fire, so a poll need ring no doorbell",
+            ),
+            Self::SpentArming => (
+                "a CQ armed once, and polled for more than a ring with the event unread",
+                "an arming is spent once a request that was posted after it has completed",
             ),
             Self::Windows => (
                 "threads that burst at once, in their own windows",
@@ -116,8 +134,19 @@ impl Check {
             ),
             Self::EarlyFlush => (
                 "QPs moved to ERR before they are ready to send",
-                "the NIC flushes a queue only if its QP has reached RTR (receives) or RTS (sends)",
+                "a QP that is taken to RTS as its own peer, and then to ERR, is flushed as any other",
             ),
+            Self::QpNumbers => (
+                "QPs destroyed unused",
+                "the kernel frees the number of a QP in INIT, and of an XRC sender that reached RTS",
+            ),
+            Self::QpReuse => (
+                "QPs reset and connected again",
+                "a QP works again after ERR and RESET, with a number that it kept or took back",
+            ),
+            Self::ZeroBased => {
+                ("a zero-based region", "a region whose iova is 0 is addressed by offset")
+            }
             Self::QpHandles => (
                 "QPs that share a CQ and replace each other",
                 "the firmware only copies a QP's handle into its CQEs",
@@ -161,6 +190,8 @@ impl Check {
             Self::SendLists => both_ways(lists::sends)?,
             Self::FullCq => both_ways(completions::full)?,
             Self::ArmedCq => both_ways(completions::armed)?,
+            Self::PolledArmedCq => both_ways(arming::polled_while_armed)?,
+            Self::SpentArming => both_ways(arming::spent)?,
             Self::Windows => both_ways(threads::in_windows)?,
             Self::ThreadDomains => both_ways(threads::in_domains)?,
             Self::LookAhead => both_ways(idle::look_ahead)?,
@@ -171,6 +202,9 @@ impl Check {
             Self::SrqLists => both_ways(lists::shared_receives)?,
             Self::DestroyedQp => both_ways(completions::destroyed_qp)?,
             Self::EarlyFlush => flush::before_rts(end)?,
+            Self::QpNumbers => numbers::given_back(end)?,
+            Self::QpReuse => both_ways(numbers::reuse)?,
+            Self::ZeroBased => both_ways(regions::zero_based)?,
             Self::QpHandles => both_ways(queues::handles)?,
             Self::StaleBytes => opcodes::mixed(end)?,
             Self::Latency => findings.latencies = latency::measure(end)?,

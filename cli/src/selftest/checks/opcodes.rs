@@ -214,7 +214,7 @@ impl Connection {
     fn new(end: &End) -> Result<Self> {
         let cq = end.create_cq(1)?;
         let config = QpConfig { send_depth: 8, recv_depth: 8, inline: 256, ..QpConfig::rc(&cq) };
-        let qp = end.pd.create_qp(&config).context("cannot create a QP")?;
+        let qp = end.create_qp(&config)?;
         Ok(Self {
             qp,
             cq,

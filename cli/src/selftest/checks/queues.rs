@@ -44,8 +44,9 @@ pub fn xrc_inline(end: &End, role: Role) -> Result<()> {
     let cq = end.create_cq(COUNT)?;
     if role == Role::Sender {
         let config = QpConfig { kind: IBV_QPT_XRC_SEND, ..lane::rc_config(&cq, COUNT) };
-        let qp = end.pd.create_qp(&config).context("cannot create an XRC QP")?;
-        let lane = Lane::around(end, qp, &cq, 0, COUNT)?;
+        // On stock its number is lost unless it reaches RTS, so the other end must be ready first.
+        end.peer.meet()?;
+        let lane = Lane::around(end, end.create_qp(&config)?, &cq, 0, COUNT)?;
         let srq = end.peer.swap(Ok(()))?;
         return lane::stream(end, role, &[], COUNT, |mut serials| {
             serials.try_for_each(|serial| {
@@ -63,7 +64,8 @@ pub fn xrc_inline(end: &End, role: Role) -> Result<()> {
     let domain = end.pd.context().open_xrcd(None).context("cannot open an XRC domain")?;
     let srq = domain.create_srq(&end.pd, &cq, 2 * COUNT as u32, 4);
     let srq = srq.context("cannot create an XRC SRQ")?;
-    let qp = domain.create_qp().context("cannot create an XRC QP")?;
+    let qp = end.in_init(domain.create_qp())?;
+    end.peer.meet()?;
     let lane = Lane::around(end, qp, &cq, 0, COUNT)?;
     end.peer.swap::<()>(srq.number().map_err(Into::into))?;
     end.rounds(COUNT, |serials| {
