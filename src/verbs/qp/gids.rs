@@ -1,44 +1,85 @@
 //! The addresses of a port.
 
-use rdma_core_sys::verbs::{ibv_ah_attr, ibv_context, ibv_gid_entry};
+use std::sync::Mutex;
+use std::time::Instant;
 
-use crate::error::{Error, Result};
+use rdma_core_sys::verbs::{ibv_ah_attr, ibv_context, ibv_gid, ibv_gid_entry};
+
+use super::commands::PORT;
+use crate::error::Result;
 use crate::verbs::context::OpenContext;
-use crate::verbs::kernel::library;
+use crate::verbs::kernel::{command, library};
+
+type Gid = [u8; 16];
 
 /// The length of the GID table, in Linux's driver and in Marvell's.
 const TABLE_LENGTH: usize = 128;
+/// A kernel that cannot give the table in one command takes milliseconds, through sysfs. So a copy
+/// is trusted for this many times as long as it took to read.
+const TRUSTED_FOR: u32 = 100;
 
-/// Gives `work` the index and the GID of each entry in use, lowest index first.
-///
-/// # Safety
-/// `context` is open.
-pub unsafe fn with_table<T>(
-    context: *mut ibv_context,
-    work: impl FnOnce(&mut dyn Iterator<Item = (u8, [u8; 16])>) -> T,
-) -> Result<T> {
-    let (query, size) = (library()?.functions._ibv_query_gid_table, size_of::<ibv_gid_entry>());
-    let mut table = [ibv_gid_entry::default(); TABLE_LENGTH];
-    // SAFETY: the context is open, and the table comes with its length.
-    let count = unsafe { query(context, table.as_mut_ptr(), TABLE_LENGTH, 0, size) };
-    let unread = Error { errno: count.wrapping_neg() as i32, reason: "cannot read the GID table" };
-    let entries = table.iter().take(usize::try_from(count).or(Err(unread))?);
-    // SAFETY: both members of the union are plain bytes.
-    Ok(work(&mut entries.map(|entry| (entry.gid_index as u8, unsafe { entry.gid.raw }))))
+/// The tables of the devices that were last connected from.
+static RECENT: Mutex<[Option<Table>; 4]> = Mutex::new([const { None }; 4]);
+
+struct Table {
+    /// The address of its `ibv_device`.
+    device: usize,
+    expiry: Instant,
+    /// Zeros after those in use.
+    gids: [Gid; TABLE_LENGTH],
 }
 
-/// Whether `path` leads back to its own port, by any of the port's addresses.
-pub fn is_loopback(context: OpenContext, path: &ibv_ah_attr) -> bool {
-    // SAFETY: both members of the union are plain bytes, and the context is open.
-    let (destination, in_table) = unsafe {
-        let destination = path.grh.dgid.raw;
-        let is_listed = |table: &mut dyn Iterator<Item = _>| {
-            table.map(|(_, gid)| gid).any(|gid: [u8; 16]| gid == destination)
-        };
-        (destination, with_table(context.raw(), is_listed))
+/// The index and the GID of each entry in use, each read only when it is asked for.
+///
+/// # Safety
+/// `context` is open for as long as the result is used.
+pub unsafe fn in_use(context: *mut ibv_context) -> impl Iterator<Item = (u8, Gid)> {
+    let read = move |index: u8| -> Result<Gid> {
+        let mut gid = ibv_gid::default();
+        // SAFETY: the context is open, and a GID is plain bytes.
+        unsafe { command!(ibv_query_gid(context, PORT, index.into(), &mut gid)).map(|()| gid.raw) }
     };
-    // An old kernel's table cannot be read whole if it names an interface of another namespace.
-    // When even the source is in doubt, do without EDPM.
-    in_table
-        .unwrap_or_else(|_| context.source_gid(path).ok().is_none_or(|from| from == destination))
+    let entries = (0..TABLE_LENGTH as u8).filter_map(move |index| Some((index, read(index).ok()?)));
+    entries.filter(|(_, gid)| *gid != Gid::default())
+}
+
+/// Whether `path` leads back to its own port, by any of the port's addresses. When in doubt it does,
+/// which only rules out EDPM.
+pub fn is_loopback(context: OpenContext, path: &ibv_ah_attr) -> bool {
+    // SAFETY: both members of the union are plain bytes.
+    let destination = unsafe { path.grh.dgid.raw };
+    context.source_gid(path).ok().is_none_or(|source| source == destination)
+        || is_in_table(context, &destination) == Some(true)
+}
+
+fn is_in_table(context: OpenContext, gid: &Gid) -> Option<bool> {
+    // SAFETY: the context is open, and the field never changes.
+    let (device, now) = (unsafe { (*context.raw()).device }.addr(), Instant::now());
+    // It is only tried, as a forked child may have inherited it locked.
+    if let Ok(recent) = RECENT.try_lock()
+        && let Some(table) =
+            recent.iter().flatten().find(|it| it.device == device && it.expiry > now)
+    {
+        return Some(table.gids.contains(gid));
+    }
+    let gids = read_table(context)?;
+    let expiry = now + now.elapsed() * TRUSTED_FOR;
+    if let Ok(mut recent) = RECENT.try_lock() {
+        let oldest =
+            recent.iter_mut().min_by_key(|slot| slot.as_ref().map(|table| table.expiry))?;
+        *oldest = Some(Table { device, expiry, gids });
+    }
+    Some(gids.contains(gid))
+}
+
+/// An old kernel's table cannot be read if it names an interface of another network namespace.
+fn read_table(context: OpenContext) -> Option<[Gid; TABLE_LENGTH]> {
+    let (query, size) =
+        (library().ok()?.functions._ibv_query_gid_table, size_of::<ibv_gid_entry>());
+    let mut entries = [ibv_gid_entry::default(); TABLE_LENGTH];
+    // SAFETY: the context is open, the entries come with their count, and a GID is plain bytes.
+    unsafe {
+        let count = query(context.raw(), entries.as_mut_ptr(), TABLE_LENGTH, 0, size);
+        (count >= 0).then(|| entries.map(|entry| entry.gid.raw))
+    }
 }

@@ -194,16 +194,12 @@ impl State {
     /// usable GID it stays in INIT, and is then never flushed, as with the stock provider.
     fn create_both_halves(&mut self, qp: KernelQp) -> Result<()> {
         if self.kernel == IBV_QPS_INIT {
-            let try_each = |table: &mut dyn Iterator<Item = _>| {
-                let mut tries = table.map(|(index, gid)| self.face_itself(qp, index, gid));
-                tries.find(|result| !result.is_err_and(|error| error.errno != libc::ENOMEM))
-            };
             // SAFETY: the context of a live QP is open.
-            match unsafe { gids::with_table(qp.origin().context, try_each) } {
-                Ok(Some(Err(error))) | Err(error) if error.errno == libc::ENOMEM => {
-                    return Err(error);
+            for (index, gid) in unsafe { gids::in_use(qp.origin().context) } {
+                match self.face_itself(qp, index, gid) {
+                    Ok(()) => break,
+                    Err(error) => require(error.errno != libc::ENOMEM, error)?,
                 }
-                _ => {}
             }
         }
         if self.kernel == IBV_QPS_RTR {
