@@ -36,7 +36,7 @@ fn main() {
     let libraries = out.join(target).join("release");
     println!("cargo::rustc-cfg=embedded");
     println!("cargo::rustc-env=QEDR_RS_LIBRARIES={}", libraries.display());
-    for source in ["Cargo.toml", "Cargo.lock", "src", "emu", "hsi", "rdma-core-sys"] {
+    for source in ["Cargo.toml", "Cargo.lock", "src", "counts", "emu", "hsi", "rdma-core-sys"] {
         println!("cargo::rerun-if-changed=../{source}");
     }
 }

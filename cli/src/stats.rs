@@ -15,10 +15,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::counts::file::{Process, Totals};
-use crate::settings::STATS;
+use crate::settings::{STATS, STATS_DIR};
 use crate::{counts, emulation, output};
-
-const STATS_DIR: &str = "QEDR_RS_STATS_DIR";
 
 /// A line of the provider's, or a sum of them.
 #[derive(Default, Serialize, Deserialize)]

@@ -15,10 +15,11 @@ use crate::provider::Provider;
 use crate::stock;
 
 /// The provider's settings, which must not leak in from the developer's shell.
-const SETTINGS: [&str; 6] = [
+const SETTINGS: [&str; 7] = [
     "QEDR_RS_DOORBELLS",
     "QEDR_RS_DPM",
     "QEDR_RS_STATS",
+    "QEDR_RS_STATS_DIR",
     "RDMAV_DRIVERS",
     "VERBS_LOG_FILE",
     "VERBS_LOG_LEVEL",
