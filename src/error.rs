@@ -59,7 +59,6 @@ pub enum Refusal {
     InlineNotAllowed,
     MessageTooLong,
     OutOfOrder,
-    InsideBatch,
 }
 
 impl From<Refusal> for Error {
@@ -77,7 +76,6 @@ impl From<Refusal> for Error {
             Refusal::InlineNotAllowed => "only sends and writes take inline data",
             Refusal::MessageTooLong => "the message is 2 GiB or more",
             Refusal::OutOfOrder => "ibv_wr_* calls out of order",
-            Refusal::InsideBatch => "this thread has a batch open on the QP",
         })
     }
 }

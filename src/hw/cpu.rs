@@ -22,7 +22,7 @@ pub fn prefetch<T>(_address: *const T) {
     }
 }
 
-/// An aligned address, so not 0 and with two low bits clear. No two live threads have the same, but
+/// An aligned address, so neither 0 nor 1. No two live threads have the same, but
 /// a new thread may get an ended one's.
 #[cfg(not(loom))]
 #[inline(always)]

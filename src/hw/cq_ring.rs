@@ -4,28 +4,33 @@
 use std::marker::PhantomData;
 use std::mem::offset_of;
 
-use qedr_hsi::{CQE_BYTES, RdmaCqeCommon, RdmaCqeFlags};
+use qedr_hsi::{CQE_BYTES, RdmaCqeCommon, RdmaCqeFlags, RdmaCqeType};
 
 use super::barrier;
+use super::cpu::atomic::AtomicU64;
+use super::cpu::atomic::Ordering::{Acquire, Release};
 use super::cpu::unlikely;
-use super::pages::Pages;
+use super::pages::{Pages, page_size};
 use crate::error::Result;
 
 /// A private copy of a CQE, which the NIC can no longer change.
 pub type Cqe = [u64; CQE_BYTES / 8];
 
-/// A place in the stream of CQEs. It is one word, so that one atomic can hold it: the count of
-/// earlier CQEs, then the slot's offset, whose low bit is the toggle that a CQE there will have.
-#[derive(Clone, Copy)]
-pub struct Position(pub u64);
+const SLOT: u64 = CQE_BYTES as u64;
+const LAP: u64 = 1 << 32;
+const TOGGLE: u64 = 1;
+/// Set only in the published head.
+const HAS_BACKLOG: u64 = 2;
+
+/// A place in the stream of CQEs; a later one is greater. It is one word, so that one atomic can
+/// hold it: the lap, then the slot's offset, whose low bit is the toggle that a CQE there will have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position(u64);
 
 impl Position {
-    pub const START: Self = Self(1);
-
-    #[inline(always)]
-    pub fn count(self) -> u32 {
-        (self.0 >> 32) as u32
-    }
+    pub const START: Self = Self(TOGGLE);
+    /// Later than any CQE.
+    pub const NEVER: Self = Self(!(SLOT - 1));
 
     #[inline(always)]
     fn offset(self) -> usize {
@@ -33,125 +38,233 @@ impl Position {
     }
 }
 
-pub struct CqRing(Pages);
+#[repr(C)]
+pub struct CqRing {
+    /// The oldest CQE that is not consumed, and whether older ones wait in the CQ's backlog. One
+    /// word, so that a poll cannot miss CQEs that are moving from the ring to the backlog.
+    head: AtomicU64,
+    pages: Pages,
+}
 
 impl CqRing {
     /// At least `slots`, rounded up to whole pages as the kernel does.
+    pub fn slots_for(slots: u32) -> u32 {
+        slots.next_multiple_of((page_size() / CQE_BYTES) as u32)
+    }
+
+    /// With [`slots_for`](Self::slots_for) `slots`.
     pub fn new(slots: u32) -> Result<Self> {
-        Pages::zeroed(slots as usize * CQE_BYTES).map(Self)
+        let pages = Pages::zeroed(slots as usize * CQE_BYTES)?;
+        Ok(Self { head: AtomicU64::new(Position::START.0), pages })
     }
 
     pub fn pages(&self) -> &Pages {
-        &self.0
+        &self.pages
     }
 
     #[inline(always)]
     pub fn slots(&self) -> u32 {
-        (self.0.bytes() / CQE_BYTES) as u32
+        (self.pages.bytes() / CQE_BYTES) as u32
+    }
+
+    #[inline(always)]
+    pub fn head(&self) -> Position {
+        self.head_and_backlog().0
+    }
+
+    #[inline(always)]
+    pub fn head_and_backlog(&self) -> (Position, bool) {
+        let word = self.head.load(Acquire);
+        (Position(word & !HAS_BACKLOG), word & HAS_BACKLOG != 0)
+    }
+
+    /// For the holder of the CQ's lock, which has finished reading the slots before `head`.
+    #[inline(always)]
+    pub fn set_head(&self, head: Position, has_backlog: bool) {
+        self.head.store(head.0 | if has_backlog { HAS_BACKLOG } else { 0 }, Release);
+    }
+
+    /// Whether neither the ring nor the backlog has anything for a poll.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        let word = self.head.load(Acquire);
+        self.written(Position(word)).is_none() && word & HAS_BACKLOG == 0
+    }
+
+    /// Where the slot is, for a prefetch.
+    #[inline(always)]
+    pub fn address(&self, position: Position) -> *const Cqe {
+        self.pages.start().as_ptr().wrapping_add(position.offset()).cast()
     }
 
     /// The slot at `position`, if the NIC has written it on that lap.
     #[inline(always)]
-    fn written(&self, position: Position) -> Option<Written<'_>> {
-        if position.offset() >= self.0.bytes() {
+    pub fn written(&self, position: Position) -> Option<Written<'_>> {
+        if position.offset() >= self.pages.bytes() {
             unlikely();
             return None;
         }
-        let slot = self.0.start().as_ptr().wrapping_add(position.offset());
         // SAFETY: the offset is a multiple of a CQE's size and inside the pages, so the slot is.
-        unsafe { Written::new(slot.cast(), position.0 as u8) }
+        unsafe { Written::new(self.address(position), position.0 as u32 & 1) }
     }
 
+    /// The slots from `start` to before `end`, or to before the lap's last if that is sooner.
     #[inline(always)]
-    pub fn is_written(&self, position: Position) -> bool {
-        self.written(position).is_some()
-    }
-
-    #[inline(always)]
-    pub fn read(&self, position: Position) -> Option<Cqe> {
-        Some(self.written(position)?.read())
-    }
-
-    /// Up to `most` of the CQEs from `position` to the end of the ring.
-    #[inline(always)]
-    pub fn run(&self, position: Position, most: usize) -> Run<'_> {
-        let to_end = self.0.bytes().saturating_sub(position.offset()) / CQE_BYTES;
-        let next = self.0.start().as_ptr().wrapping_add(position.offset()).cast();
-        Run { next, left: to_end.min(most), toggle: position.0 as u8 & 1, ring: PhantomData }
+    pub fn run(&self, start: Position, end: Position) -> Run<'_> {
+        let lap = start.0 & (!(LAP - 1) | TOGGLE);
+        Run {
+            origin: self.pages.start().as_ptr().wrapping_sub(lap as usize),
+            next: start.0,
+            end: end.0.min(lap.wrapping_add(self.pages.bytes() as u64 - SLOT)),
+            toggle: start.0 as u32 & 1,
+            ring: PhantomData,
+        }
     }
 
     /// The position `cqes` later, which is at most a lap.
     #[inline(always)]
     pub fn advance(&self, position: Position, cqes: u32) -> Position {
-        let later =
-            Position(position.0.wrapping_add(u64::from(cqes) * (1 << 32 | CQE_BYTES as u64)));
-        if later.offset() >= self.0.bytes() {
+        let later = Position(position.0.wrapping_add(u64::from(cqes) * SLOT));
+        if later.offset() >= self.pages.bytes() {
             unlikely();
-            return Position((later.0 - self.0.bytes() as u64) ^ 1);
+            return Position(later.0.wrapping_add(LAP - self.pages.bytes() as u64) ^ TOGGLE);
         }
         later
     }
 
-    /// How many CQEs are written from `position` on. They are in one run, so halving finds its end.
-    pub fn written_from(&self, position: Position) -> u32 {
-        if !self.is_written(position) {
-            return 0;
-        }
-        let (mut written, mut unwritten) = (1, self.slots());
+    /// How many CQEs come before `position`, as the CQ's doorbell counts them.
+    pub fn count(&self, position: Position) -> u32 {
+        let laps = (position.0 / LAP) as u32;
+        laps.wrapping_mul(self.slots()).wrapping_add((position.offset() / CQE_BYTES) as u32)
+    }
+
+    /// Where the NIC will write next. It must not be told of more room meanwhile.
+    pub fn end_of_written(&self) -> Position {
+        let head = self.head();
+        let is_written = |cqes| self.written(self.advance(head, cqes)).is_some();
+        // The written slots are in one run, so halving finds its end.
+        let (mut written, mut unwritten) = (0, if is_written(0) { self.slots() } else { 0 });
         while written < unwritten {
             let middle = written.midpoint(unwritten);
-            match self.is_written(self.advance(position, middle)) {
+            match is_written(middle) {
                 true => written = middle + 1,
                 false => unwritten = middle,
             }
         }
-        written
+        self.advance(head, written)
     }
 }
 
 /// A slot whose toggle bit has shown that the NIC is done with it.
-struct Written<'a>(*const Cqe, PhantomData<&'a CqRing>);
-
-impl Written<'_> {
-    /// The low bit of `toggle` is the lap's.
-    ///
-    /// # Safety
-    /// `slot` is one of a ring that is borrowed for as long as the result lives.
-    #[inline(always)]
-    unsafe fn new(slot: *const Cqe, toggle: u8) -> Option<Self> {
-        let flags = slot.cast::<u8>().wrapping_add(offset_of!(RdmaCqeCommon, flags));
-        // SAFETY: the flags are inside the slot.
-        let flags = RdmaCqeFlags::from_bits(unsafe { flags.read_volatile() });
-        ((u8::from(flags.toggle_bit()) ^ toggle) & 1 == 0).then_some(Self(slot, PhantomData))
-    }
-
-    #[inline(always)]
-    fn read(self) -> Cqe {
-        barrier::after_ownership();
-        // SAFETY: a slot is four aligned words of the ring, and any bits are a valid `Cqe`.
-        let word = |index| unsafe { self.0.cast::<u64>().add(index).read_volatile() };
-        [word(0), word(1), word(2), word(3)]
-    }
-}
-
-/// CQEs that follow each other on one lap, so that reading them needs no test for the ring's end.
-pub struct Run<'a> {
-    next: *const Cqe,
-    /// Slots of the ring from `next` on.
-    left: usize,
-    toggle: u8,
+#[derive(Clone, Copy)]
+pub struct Written<'a> {
+    slot: *const Cqe,
+    /// The flags without the toggle, then the status.
+    tag: u32,
     ring: PhantomData<&'a CqRing>,
 }
 
-impl Iterator for Run<'_> {
-    type Item = Cqe;
+impl Written<'_> {
+    /// # Safety
+    /// `slot` is one of a ring that is borrowed for as long as the result lives.
+    #[inline(always)]
+    unsafe fn new(slot: *const Cqe, toggle: u32) -> Option<Self> {
+        const FLAGS: usize = offset_of!(RdmaCqeCommon, flags);
+        const { assert!(offset_of!(RdmaCqeCommon, status) == FLAGS + 1 && FLAGS.is_multiple_of(2)) };
+        const { assert!(RdmaCqeFlags::from_bits(TOGGLE as u8).toggle_bit()) };
+        // SAFETY: the flags and the status are one aligned pair of bytes inside the slot.
+        let tag = u16::from_le(unsafe { slot.byte_add(FLAGS).cast::<u16>().read_volatile() });
+        let tag = u32::from(tag) ^ toggle;
+        if tag & 1 != 0 {
+            return None;
+        }
+        barrier::after_ownership();
+        Some(Self { slot, tag, ring: PhantomData })
+    }
+
+    /// The type and the status are neighbours, so this is one comparison.
+    #[inline(always)]
+    pub fn is_success(self, kind: RdmaCqeType) -> bool {
+        let bits = |kind| u32::from(RdmaCqeFlags::default().with_cqe_type(kind).bits());
+        self.tag & (0xff00 | bits(RdmaCqeFlags::from_bits(u8::MAX).cqe_type())) == bits(kind)
+    }
 
     #[inline(always)]
-    fn next(&mut self) -> Option<Cqe> {
-        self.left = self.left.checked_sub(1)?;
-        // SAFETY: a slot was left, so `next` is one, and the ring is borrowed.
-        let slot = unsafe { Written::new(self.next, self.toggle) }?;
-        self.next = self.next.wrapping_add(1);
-        Some(slot.read())
+    pub fn flags(self) -> RdmaCqeFlags {
+        RdmaCqeFlags::from_bits(self.tag as u8)
+    }
+
+    /// A copy in which only the `wanted` words are filled in, as each costs a load.
+    #[inline(always)]
+    pub fn words(self, [first, second, third, fourth]: [bool; 4]) -> Cqe {
+        let word = |index, is_wanted| match is_wanted {
+            // SAFETY: a slot is four aligned words of the ring.
+            true => unsafe { self.slot.cast::<u64>().add(index).read_volatile() },
+            false => 0,
+        };
+        [word(0, first), word(1, second), word(2, third), word(3, fourth)]
+    }
+
+    #[inline(always)]
+    pub fn read(self) -> Cqe {
+        self.words([true; 4])
+    }
+}
+
+/// Slots that follow each other on one lap, so that stepping needs no test for the ring's end.
+pub struct Run<'a> {
+    /// Adding a position of this lap to it gives that slot's address.
+    origin: *const u8,
+    next: u64,
+    end: u64,
+    toggle: u32,
+    ring: PhantomData<&'a CqRing>,
+}
+
+impl<'a> Run<'a> {
+    #[inline(always)]
+    pub fn is_over(&self) -> bool {
+        self.next >= self.end
+    }
+
+    /// The next slot, if the run has one and the NIC has written it.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<Written<'a>> {
+        if self.is_over() {
+            return None;
+        }
+        // SAFETY: `next` has moved by whole slots from a position of this lap, and is before `end`,
+        // which is inside the ring.
+        unsafe { Written::new(self.origin.wrapping_add(self.next as usize).cast(), self.toggle) }
+    }
+
+    /// Passes the slot that [`peek`](Self::peek) gave.
+    #[inline(always)]
+    pub fn step(&mut self) {
+        self.next += SLOT;
+    }
+
+    #[inline(always)]
+    pub fn position(&self) -> Position {
+        Position(self.next)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn positions_grow_and_count_across_laps() {
+        let ring = CqRing::new(300).unwrap();
+        let mut position = Position::START;
+        for step in 1..=1000 {
+            let later = ring.advance(position, 77);
+            assert!(later > position && ring.count(later) == 77 * step);
+            assert_eq!(later.0 & TOGGLE == 1, (77 * step / ring.slots()).is_multiple_of(2));
+            position = later;
+        }
+        assert!(ring.written(Position::NEVER).is_none());
+        assert!(ring.run(Position::NEVER, Position::NEVER).is_over());
     }
 }

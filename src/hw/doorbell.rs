@@ -14,12 +14,16 @@ use super::window::{DoorbellPage, Window};
 use crate::error::{Error, Result};
 
 /// A doorbell word, and the integer that one store instruction writes it as.
-pub trait Word: Copy {
+///
+/// # Safety
+/// `Raw` is `u32` or `u64`, so that it fits a recovery record.
+pub unsafe trait Word: Copy {
     type Raw: Copy;
     fn raw(self) -> Self::Raw;
 }
 
-impl Word for RdmaPwmVal16Data {
+// SAFETY: it is `u32`.
+unsafe impl Word for RdmaPwmVal16Data {
     type Raw = u32;
     #[inline(always)]
     fn raw(self) -> u32 {
@@ -27,7 +31,8 @@ impl Word for RdmaPwmVal16Data {
     }
 }
 
-impl Word for RdmaPwmVal32Data {
+// SAFETY: it is `u64`.
+unsafe impl Word for RdmaPwmVal32Data {
     type Raw = u64;
     #[inline(always)]
     fn raw(self) -> u64 {
@@ -73,7 +78,7 @@ enum RecoveryRecord {
 pub struct Doorbell<W: Word> {
     record: NonNull<W::Raw>,
     register: Register<W>,
-    owner: Shared<RecoveryRecord>,
+    _owner: Shared<RecoveryRecord>,
 }
 
 // SAFETY: a `Cell` record is stored to only through `&mut`, and a mapped one is the kernel's memory.
@@ -87,12 +92,7 @@ impl<W: Word> Doorbell<W> {
             RecoveryRecord::Mapped(pages) => pages.start().cast(),
             RecoveryRecord::Unread(word) => NonNull::from(word).cast(),
         };
-        Ok(Self { record, register, owner })
-    }
-
-    /// A way to put `word` in the record, for whoever cannot have the doorbell.
-    pub fn eraser(&self, word: W) -> RecordEraser<W> {
-        RecordEraser { record: self.owner.clone(), word }
+        Ok(Self { record, register, _owner: owner })
     }
 
     #[inline(always)]
@@ -133,24 +133,6 @@ impl<W: Word> Doorbell<W> {
         flush_doorbells();
         // Any earlier, the kernel's replay could announce a request whose burst is still to come.
         self.record(word);
-    }
-}
-
-pub struct RecordEraser<W> {
-    record: Shared<RecoveryRecord>,
-    word: W,
-}
-
-// SAFETY: it never touches a `Cell` record.
-unsafe impl<W: Word> Send for RecordEraser<W> {}
-
-impl<W: Word> RecordEraser<W> {
-    pub fn erase(&self) {
-        if let RecoveryRecord::Mapped(pages) = &*self.record {
-            // SAFETY: the start of a page is aligned. It is the kernel's memory, to which we only
-            // ever make single volatile stores.
-            unsafe { pages.start().cast().write_volatile(self.word.raw()) };
-        }
     }
 }
 

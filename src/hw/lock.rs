@@ -1,28 +1,43 @@
-//! The lock. It owns what it guards, and it spins, because the data path makes no system call.
+//! The lock. It owns what it guards, and there are three ways in:
 //!
-//! A batch or an extended poll holds a lock from one call to another. Such a lock is *parked*: the
-//! program decides when it is released, so nothing but the same kind of verb waits for it.
+//! | For | By | Waits for |
+//! |---|---|---|
+//! | One call | [`lock`](Lock::lock) | Any holder |
+//! | A batch or an extended poll, which stays *open* between its calls | [`keep_open`](Guard::keep_open), then [`resume`](Lock::resume) | A control verb |
+//! | A control verb | [`seize`](Lock::seize) | A call that is under way, never the program |
+//!
+//! A call marks the lock busy and then checks that it is not seized. A control verb marks it seized
+//! and then checks that it is not busy. So one of them sees the other. Where a call's mark is a
+//! plain store, the control verb pays for the fence that both need: see [`membarrier`].
+//!
+//! Nothing here depends on which OS thread is calling.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
+use std::mem;
 use std::ops::{Deref, DerefMut};
 use std::sync::OnceLock;
 
-use super::cpu::atomic::AtomicUsize;
-use super::cpu::atomic::Ordering::{Acquire, Relaxed, Release};
-use super::cpu::{spin_loop, this_thread, unlikely};
+use super::cpu::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use super::cpu::atomic::{AtomicU8, fence};
+use super::cpu::unlikely;
+use super::membarrier::{self, heavy_fence, light_fence};
+use super::wait::Wait;
 
-/// A byte that is not 0 while a lock cannot be contended.
+/// A byte that is not 0 while no two calls can contend for a lock.
 pub type Flag = std::sync::atomic::AtomicU8;
 
 static PROCESS_HAS_ONE_THREAD: OnceLock<&Flag> = OnceLock::new();
+static PROMISED: Flag = Flag::new(1);
 
-/// Who may take a lock. While that is one thread, the lock needs no atomic instruction, which
-/// costs as much as the rest of a post.
+/// Who may take a lock for a call. While that is one thread, it needs no atomic instruction.
 #[derive(Clone, Copy)]
-pub struct Users(&'static Flag);
+pub struct LockMode {
+    is_uncontended: &'static Flag,
+    has_membarrier: bool,
+}
 
-impl Users {
+impl LockMode {
     /// # Safety
     /// `flag` is 0 from before the process has a second thread, as glibc's `__libc_single_threaded`.
     pub unsafe fn follow(flag: &'static Flag) {
@@ -31,107 +46,42 @@ impl Users {
 
     pub fn any_thread() -> Self {
         static UNKNOWN: Flag = Flag::new(0);
-        Self(PROCESS_HAS_ONE_THREAD.get().copied().unwrap_or(&UNKNOWN))
+        let is_uncontended = PROCESS_HAS_ONE_THREAD.get().copied().unwrap_or(&UNKNOWN);
+        Self { is_uncontended, has_membarrier: false }
     }
 
     /// # Safety
-    /// No two threads use a [`Lock`] made with this at once, or poll through a `PollLock`.
+    /// Calls on a [`Lock`] that is made with this take turns. Control verbs may come at any time.
     pub unsafe fn one_thread_at_a_time() -> Self {
-        Self(&PROMISED)
+        match membarrier::is_offered() {
+            true => Self { is_uncontended: &PROMISED, has_membarrier: true },
+            false => Self::any_thread(),
+        }
     }
 
-    pub fn is_promised(self) -> bool {
-        std::ptr::eq(self.0, &PROMISED)
+    /// The same, for a lock that is expected to be kept open. Its later calls then need no fence.
+    pub fn extended(self) -> Self {
+        Self { has_membarrier: self.has_membarrier || membarrier::is_offered(), ..self }
     }
 }
 
-static PROMISED: Flag = Flag::new(1);
+// The values of `Lock::state`.
+const FREE: u8 = 0;
+const BUSY: u8 = 1;
+const OPEN: u8 = 2;
 
-const FREE: usize = 0;
-const HELD: usize = 1;
-
-/// A lock apart from what it guards.
-pub(super) struct LockWord {
-    /// [`FREE`], [`HELD`], or the thread that parked it.
-    holder: AtomicUsize,
-    users: Users,
-}
-
-#[must_use]
-pub(super) struct Held<'a>(&'a LockWord);
-
-impl LockWord {
-    pub fn new(users: Users) -> Self {
-        Self { holder: AtomicUsize::new(FREE), users }
-    }
-
-    #[inline(always)]
-    pub fn try_take(&self) -> Option<Held<'_>> {
-        if self.users.0.load(Relaxed) != 0
-            && let Some(held) = self.try_take_alone()
-        {
-            return Some(held);
-        }
-        self.holder.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok().then(|| Held(self))
-    }
-
-    #[inline(always)]
-    fn try_take_alone(&self) -> Option<Held<'_>> {
-        if self.holder.load(Acquire) != FREE {
-            return None;
-        }
-        self.holder.store(HELD, Relaxed);
-        Some(Held(self))
-    }
-
-    /// Waits for the lock, but gives up on meeting a holder that is `hopeless`.
-    #[inline(always)]
-    fn take_unless(&self, hopeless: impl Fn(usize) -> bool) -> Option<Held<'_>> {
-        if let Some(held) = self.try_take() {
-            return Some(held);
-        }
-        unlikely();
-        loop {
-            match self.holder.load(Relaxed) {
-                FREE => {
-                    if let Some(held) = self.try_take() {
-                        return Some(held);
-                    }
-                }
-                holder if hopeless(holder) => return None,
-                _ => spin_loop(),
-            }
-        }
-    }
-
-    #[inline(always)]
-    pub fn take(&self) -> Held<'_> {
-        loop {
-            if let Some(held) = self.take_unless(|_| false) {
-                return held;
-            }
-        }
-    }
-
-    /// For a [`Held`] that was forgotten.
-    #[inline(always)]
-    pub fn release(&self) {
-        self.holder.store(FREE, Release);
-    }
-}
-
-impl Drop for Held<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.0.release();
-    }
-}
+// The bits of `Lock::control`.
+const SEIZED: u8 = 1;
+const NO_MEMBARRIER: u8 = 2;
 
 #[repr(C)]
 pub struct Lock<T> {
-    word: LockWord,
+    state: AtomicU8,
+    /// Only control verbs write it.
+    control: AtomicU8,
+    is_uncontended: &'static Flag,
     value: UnsafeCell<T>,
-    /// Written on entering and leaving, so that loom reports a race between holders.
+    /// Written at each use of the value, so that loom reports a race between holders.
     #[cfg(loom)]
     witness: loom::cell::Cell<()>,
 }
@@ -140,137 +90,253 @@ pub struct Lock<T> {
 unsafe impl<T: Send> Sync for Lock<T> {}
 
 impl<T> Lock<T> {
-    pub fn new(value: T, users: Users) -> Self {
+    pub fn new(value: T, mode: LockMode) -> Self {
         Self {
-            word: LockWord::new(users),
+            state: AtomicU8::new(FREE),
+            control: AtomicU8::new(if mode.has_membarrier { 0 } else { NO_MEMBARRIER }),
+            is_uncontended: mode.is_uncontended,
             value: UnsafeCell::new(value),
             #[cfg(loom)]
             witness: loom::cell::Cell::new(()),
         }
     }
 
-    /// `held` is this lock's own word.
-    #[inline(always)]
-    fn guard_with<'a>(&'a self, held: Held<'a>) -> Guard<'a, T> {
-        #[cfg(loom)]
-        self.witness.set(());
-        Guard { lock: self, held, value: PhantomData }
-    }
-
-    /// For a lock that is never parked.
-    #[inline(always)]
-    pub fn lock(&self) -> Guard<'_, T> {
-        self.guard_with(self.word.take())
-    }
-
+    /// Makes no call, so a verb that fails over to [`lock`](Self::lock) saves no register.
     #[inline(always)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        Some(self.guard_with(self.word.try_take()?))
+        if self.is_uncontended.load(Relaxed) == 0 {
+            self.state.compare_exchange(FREE, BUSY, SeqCst, Relaxed).ok()?;
+        } else if self.state.load(Acquire) == FREE {
+            self.state.store(BUSY, Relaxed);
+        } else {
+            unlikely();
+            return None;
+        }
+        light_fence();
+        let guard = Guard(self, PhantomData);
+        if self.control.load(SeqCst) & SEIZED != 0 {
+            unlikely();
+            return None;
+        }
+        Some(guard)
     }
 
-    /// The same with no atomic instruction.
+    #[inline(always)]
+    pub fn lock(&self) -> Guard<'_, T> {
+        loop {
+            if let Some(guard) = self.try_lock() {
+                return guard;
+            }
+            self.wait_until_free(false);
+        }
+    }
+
+    /// As [`lock`](Self::lock), but gives up if the lock stays open for longer than a brief spin.
+    pub fn lock_unless_open(&self) -> Option<Guard<'_, T>> {
+        loop {
+            if let Some(guard) = self.try_lock() {
+                return Some(guard);
+            }
+            self.wait_until_free(true).then_some(())?;
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wait_until_free(&self, gives_up_if_open: bool) -> bool {
+        let mut wait = Wait::default();
+        loop {
+            match self.state.load(Relaxed) {
+                FREE if !self.is_seized() => return true,
+                OPEN if gives_up_if_open && wait.has_spun() => return false,
+                _ => wait.once(),
+            }
+        }
+    }
+
+    fn is_seized(&self) -> bool {
+        self.control.load(Acquire) & SEIZED != 0
+    }
+
+    /// As [`resume`](Self::resume), if that needs no wait and no fence.
     ///
     /// # Safety
-    /// No other thread is taking the lock.
+    /// As for `resume`.
     #[inline(always)]
-    pub(super) unsafe fn try_lock_alone(&self) -> Option<Guard<'_, T>> {
-        Some(self.guard_with(self.word.try_take_alone()?))
+    pub unsafe fn try_resume(&self) -> Option<Resumed<'_, T>> {
+        let resumed = self.mark_busy()?;
+        light_fence();
+        if self.control.load(Acquire) != 0 {
+            unlikely();
+            return None;
+        }
+        Some(resumed)
     }
 
-    /// `None` if this thread has parked the lock, and so would wait for ever.
-    #[inline(always)]
-    pub fn lock_unless_mine(&self) -> Option<Guard<'_, T>> {
-        Some(self.guard_with(self.word.take_unless(|holder| holder == this_thread())?))
-    }
-
-    /// Waits only for a holder that is inside a verb.
-    pub fn lock_unless_parked(&self) -> Option<Guard<'_, T>> {
-        Some(self.guard_with(self.word.take_unless(|holder| holder != HELD)?))
-    }
-
-    /// The value, if the lock is parked.
+    /// Enters an open lock for one call. `None` if it is not open.
     ///
     /// # Safety
-    /// If it is parked, the caller parked it, and has no other reference to the value.
-    #[inline(always)]
-    #[allow(clippy::mut_from_ref)]
-    pub unsafe fn parked(&self) -> Option<&mut T> {
-        // SAFETY: a parked lock keeps out everyone but the caller.
-        (self.word.holder.load(Relaxed) > HELD).then(|| unsafe { &mut *self.value.get() })
+    /// If the lock is open, the caller opened it, and is in no other call on it.
+    pub unsafe fn resume(&self) -> Option<Resumed<'_, T>> {
+        // SAFETY: the caller makes the same promise.
+        if let Some(resumed) = unsafe { self.try_resume() } {
+            return Some(resumed);
+        }
+        let mut wait = Wait::default();
+        loop {
+            let resumed = self.mark_busy()?;
+            fence(SeqCst);
+            if !self.is_seized() {
+                return Some(resumed);
+            }
+            drop(resumed);
+            while self.is_seized() {
+                wait.once();
+            }
+        }
     }
 
-    /// Takes the lock back, if it is parked.
+    /// Frees an open lock. That needs no hold on the value, and so no wait.
     ///
     /// # Safety
-    /// As for [`parked`](Self::parked).
+    /// As for [`resume`](Self::resume).
     #[inline(always)]
-    pub unsafe fn unpark(&self) -> Option<Guard<'_, T>> {
-        (self.word.holder.load(Relaxed) > HELD).then(|| {
-            self.word.holder.store(HELD, Relaxed);
-            self.guard_with(Held(&self.word))
-        })
+    pub unsafe fn close(&self) {
+        if self.state.load(Relaxed) == OPEN {
+            self.state.store(FREE, Release);
+        }
     }
 
-    /// For a reader that knows by other means that nobody is writing.
+    /// The result gives no right to the value until the caller has seen that it is not seized.
     #[inline(always)]
-    pub fn as_ptr(&self) -> *const T {
+    fn mark_busy(&self) -> Option<Resumed<'_, T>> {
+        if self.state.load(Relaxed) != OPEN {
+            unlikely();
+            return None;
+        }
+        self.state.store(BUSY, Relaxed);
+        Some(Guard(self, PhantomData))
+    }
+
+    /// For a control verb. Later calls wait until the result is dropped, so it must be brief.
+    pub fn seize(&self) -> Seized<'_, T> {
+        let is_promised = std::ptr::eq(self.is_uncontended, &PROMISED);
+        let has_membarrier = self.control.load(Relaxed) & NO_MEMBARRIER == 0;
+        let needs_fence = |state| has_membarrier && (is_promised || state == OPEN);
+        if needs_fence(self.state.load(Relaxed)) {
+            membarrier::prepare();
+        }
+        let mut wait = Wait::default();
+        while self.is_seized() || self.control.fetch_or(SEIZED, SeqCst) & SEIZED != 0 {
+            wait.once();
+        }
+        fence(SeqCst);
+        let mut is_fenced = false;
+        loop {
+            match self.state.load(Acquire) {
+                BUSY => wait.once(),
+                // A call may be under way whose plain store has not reached this CPU.
+                state if needs_fence(state) && !is_fenced => {
+                    heavy_fence();
+                    is_fenced = true;
+                }
+                _ => return Seized(self, PhantomData),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn value(&self) -> *mut T {
+        #[cfg(loom)]
+        self.witness.set(());
         self.value.get()
     }
 }
 
+/// One call's hold on a lock, which it leaves in the state `THEN`.
 #[must_use]
-pub struct Guard<'a, T> {
-    lock: &'a Lock<T>,
-    held: Held<'a>,
-    value: PhantomData<&'a mut T>,
-}
+pub struct Guard<'a, T, const THEN: u8 = FREE>(&'a Lock<T>, PhantomData<&'a mut T>);
 
-impl<T> Guard<'_, T> {
-    /// Keeps the lock beyond this call, until [`Lock::unpark`].
+/// The hold of one call of a batch or an extended poll.
+pub type Resumed<'a, T> = Guard<'a, T, OPEN>;
+
+impl<'a, T, const THEN: u8> Guard<'a, T, THEN> {
     #[inline(always)]
-    pub fn park(self) {
-        self.held.0.holder.store(this_thread(), Relaxed);
-        std::mem::forget(self);
+    fn then<const INSTEAD: u8>(self) -> Guard<'a, T, INSTEAD> {
+        let lock = self.0;
+        mem::forget(self);
+        Guard(lock, PhantomData)
+    }
+
+    /// Other calls stay out after this one, until a later one [`close`](Self::close)s the lock.
+    #[inline(always)]
+    pub fn keep_open(self) -> Resumed<'a, T> {
+        self.then()
+    }
+
+    #[inline(always)]
+    pub fn close(self) -> Guard<'a, T> {
+        self.then()
     }
 }
 
-impl<T> Deref for Guard<'_, T> {
-    type Target = T;
-
+impl<T, const THEN: u8> Drop for Guard<'_, T, THEN> {
     #[inline(always)]
-    fn deref(&self) -> &T {
-        // SAFETY: a guard's existence keeps everyone else from the value.
-        unsafe { &*self.lock.value.get() }
-    }
-}
-
-impl<T> DerefMut for Guard<'_, T> {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: the guard keeps everyone else out, and is itself borrowed mutably.
-        unsafe { &mut *self.lock.value.get() }
-    }
-}
-
-#[cfg(loom)]
-impl<T> Drop for Guard<'_, T> {
     fn drop(&mut self) {
-        self.lock.witness.set(());
+        self.0.state.store(THEN, Release);
     }
 }
+
+/// A control verb's hold on a lock.
+#[must_use]
+pub struct Seized<'a, T>(&'a Lock<T>, PhantomData<&'a mut T>);
+
+impl<T> Drop for Seized<'_, T> {
+    fn drop(&mut self) {
+        self.0.control.fetch_and(!SEIZED, Release);
+    }
+}
+
+macro_rules! gives_the_value {
+    ($hold:ty $(, $then:ident)?) => {
+        impl<T $(, const $then: u8)?> Deref for $hold {
+            type Target = T;
+
+            #[inline(always)]
+            fn deref(&self) -> &T {
+                // SAFETY: a hold that has left this module keeps everyone else from the value.
+                unsafe { &*self.0.value() }
+            }
+        }
+
+        impl<T $(, const $then: u8)?> DerefMut for $hold {
+            #[inline(always)]
+            fn deref_mut(&mut self) -> &mut T {
+                // SAFETY: the hold keeps everyone else out, and is itself borrowed mutably.
+                unsafe { &mut *self.0.value() }
+            }
+        }
+    };
+}
+
+gives_the_value!(Guard<'_, T, THEN>, THEN);
+gives_the_value!(Seized<'_, T>);
 
 #[cfg(all(test, not(loom)))]
 mod tests {
+    use std::thread::scope;
+
     use super::*;
 
-    fn elsewhere(work: impl FnOnce() -> bool + Send) -> bool {
-        std::thread::scope(|scope| scope.spawn(work).join().unwrap())
+    fn elsewhere<R: Send>(work: impl FnOnce() -> R + Send) -> R {
+        scope(|scope| scope.spawn(work).join().unwrap())
     }
 
     #[test]
     fn a_lock_taken_with_one_thread_keeps_out_the_next() {
         static HAS_ONE_THREAD: Flag = Flag::new(1);
-        let lock = Lock::new((), Users(&HAS_ONE_THREAD));
+        let mode = LockMode { is_uncontended: &HAS_ONE_THREAD, has_membarrier: false };
+        let lock = Lock::new((), mode);
         let guard = lock.lock();
         assert!(lock.try_lock().is_none());
         HAS_ONE_THREAD.store(0, Relaxed);
@@ -280,13 +346,35 @@ mod tests {
     }
 
     #[test]
-    fn nobody_waits_in_vain_for_a_parked_lock() {
-        let lock = Lock::new((), Users::any_thread());
-        lock.lock().park();
-        assert!(lock.lock_unless_mine().is_none());
-        assert!(elsewhere(|| lock.lock_unless_parked().is_none()));
-        // SAFETY: this thread parked it.
-        drop(unsafe { lock.unpark() });
-        assert!(elsewhere(|| lock.lock_unless_parked().is_some()));
+    fn an_open_lock_admits_control_verbs_and_its_owner_on_any_thread() {
+        for mode in [LockMode::any_thread(), LockMode::any_thread().extended()] {
+            let lock = Lock::new(0, mode);
+            drop(lock.lock().keep_open());
+            assert!(lock.lock_unless_open().is_none());
+            *lock.seize() += 1;
+            // SAFETY: the test opened it, and makes one call at a time.
+            assert_eq!(elsewhere(|| *unsafe { lock.resume() }.unwrap().close()), 1);
+            assert!(lock.try_lock().is_some());
+        }
+    }
+
+    #[test]
+    fn no_update_is_lost_between_plain_calls_and_control_verbs() {
+        const CONTROLS: u64 = 300;
+        // SAFETY: only one thread makes calls.
+        let lock = Lock::new([0_u64; 2], unsafe { LockMode::one_thread_at_a_time() });
+        let add = |counts: &mut [u64; 2], own: usize| {
+            counts[own] += 1;
+            *counts = std::hint::black_box(*counts);
+        };
+        let mut calls = 0;
+        scope(|scope| {
+            let control = scope.spawn(|| (0..CONTROLS).for_each(|_| add(&mut lock.seize(), 0)));
+            while !control.is_finished() {
+                add(&mut lock.lock(), 1);
+                calls += 1;
+            }
+        });
+        assert_eq!(*lock.lock(), [CONTROLS, calls]);
     }
 }

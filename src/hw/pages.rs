@@ -38,7 +38,7 @@ impl Pages {
     }
 
     /// What the kernel offers under `key`. Write-only, because early kernels refuse `PROT_READ`.
-    pub fn from_kernel(device: RawFd, key: u64, bytes: usize) -> Result<Self> {
+    pub(crate) fn from_kernel(device: RawFd, key: u64, bytes: usize) -> Result<Self> {
         Self::map(bytes, libc::PROT_WRITE, libc::MAP_SHARED, device, key as libc::off_t)
     }
 

@@ -9,36 +9,52 @@ use std::ptr::NonNull;
 use qedr_hsi::DPM_WINDOW_STRIDE;
 
 use super::cpu::atomic::AtomicUsize;
-use super::cpu::atomic::Ordering::Relaxed;
+use super::cpu::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::cpu::this_thread;
 use super::heap::Shared;
-use super::lock::{Held, LockWord, Users};
 use super::pages::Pages;
 use crate::error::Result;
 
 /// The NIC collects only about 8 bursts at a time.
 const MAX_WINDOWS: usize = 16;
 
-/// A cache line each, or threads in different windows would slow each other.
+const FREE: usize = 0;
+/// For one burst, or by a thread domain.
+const CLAIMED: usize = 1;
+
+/// [`FREE`], [`CLAIMED`], or the thread that keeps the window. A cache line each, or threads in
+/// different windows would slow each other.
 #[repr(align(64))]
-struct Ownership {
-    lock: LockWord,
-    /// The thread that holds the lock for good, or 0.
-    keeper: AtomicUsize,
+struct Owner(AtomicUsize);
+
+impl Owner {
+    fn try_become(&self, owner: usize) -> bool {
+        self.0.load(Relaxed) == FREE
+            && self.0.compare_exchange(FREE, owner, Acquire, Relaxed).is_ok()
+    }
+}
+
+/// Frees a window on drop.
+struct Claim<'a>(&'a Owner);
+
+impl Drop for Claim<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.0.store(FREE, Release);
+    }
 }
 
 /// Write-combining and write-only. All the queues of a context share its registers.
 pub struct DoorbellPage {
     pages: Pages,
     count: usize,
-    windows: [Ownership; MAX_WINDOWS],
+    windows: [Owner; MAX_WINDOWS],
 }
 
 impl DoorbellPage {
     pub fn new(pages: Pages, windows: usize) -> Result<Shared<Self>> {
         let count = windows.min(pages.bytes() / DPM_WINDOW_STRIDE).clamp(1, MAX_WINDOWS);
-        let free =
-            |_| Ownership { lock: LockWord::new(Users::any_thread()), keeper: AtomicUsize::new(0) };
+        let free = |_| Owner(AtomicUsize::new(FREE));
         Shared::new(Self { pages, count, windows: std::array::from_fn(free) })
     }
 
@@ -49,23 +65,15 @@ impl DoorbellPage {
     /// The window that `thread` keeps, or may keep from now on.
     fn keep_window(&self, thread: usize) -> Option<usize> {
         let mut windows = self.windows.iter().take(self.count / 2);
-        windows.clone().position(|window| window.keeper.load(Relaxed) == thread).or_else(|| {
-            windows.position(|window| {
-                let is_free = window.keeper.load(Relaxed) == 0;
-                let Some(held) = is_free.then(|| window.lock.try_take()).flatten() else {
-                    return false;
-                };
-                std::mem::forget(held);
-                window.keeper.store(thread, Relaxed);
-                true
-            })
-        })
+        let kept = windows.clone().position(|window| window.0.load(Relaxed) == thread);
+        kept.or_else(|| windows.position(|window| window.try_become(thread)))
     }
 
     /// The highest free window below `end`.
-    fn claim(&self, end: usize) -> Option<(usize, Held<'_>)> {
+    fn claim(&self, end: usize) -> Option<(usize, Claim<'_>)> {
         let mut windows = self.windows.iter().enumerate().take(end).rev();
-        windows.find_map(|(index, window)| Some((index, window.lock.try_take()?)))
+        let (index, window) = windows.find(|(_, window)| window.try_become(CLAIMED))?;
+        Some((index, Claim(window)))
     }
 
     fn address(&self, index: usize) -> NonNull<u64> {
@@ -83,24 +91,22 @@ pub struct ReservedWindow {
 impl ReservedWindow {
     /// Takes a window out of common use, if one can be spared.
     pub fn new(page: &Shared<DoorbellPage>) -> Option<Self> {
-        let (index, held) = page.claim(page.count - 1)?;
-        std::mem::forget(held);
+        let (index, claim) = page.claim(page.count - 1)?;
+        std::mem::forget(claim);
         Some(Self { page: page.clone(), index })
     }
 }
 
 impl Drop for ReservedWindow {
     fn drop(&mut self) {
-        if let Some(window) = self.page.windows.get(self.index) {
-            window.lock.release();
-        }
+        drop(self.page.windows.get(self.index).map(Claim));
     }
 }
 
 /// The sole right to [`DPM_WINDOW_STRIDE`] aligned, mapped bytes, for one burst.
 pub struct Window<'a> {
     pub(super) start: NonNull<u64>,
-    _held: Option<Held<'a>>,
+    _claim: Option<Claim<'a>>,
 }
 
 /// One send queue's way to a window.
@@ -116,41 +122,43 @@ pub struct Windows {
 unsafe impl Send for Windows {}
 
 impl Windows {
-    pub fn new(page: &Shared<DoorbellPage>, reserved: Option<Shared<ReservedWindow>>) -> Self {
-        let known = reserved.as_ref().map(|window| window.page.address(window.index));
-        Self { known: known.unwrap_or(page.address(0)), keeper: 0, reserved, page: page.clone() }
+    pub fn common(page: &Shared<DoorbellPage>) -> Self {
+        Self { known: page.address(0), keeper: 0, reserved: None, page: page.clone() }
     }
 
+    /// # Safety
+    /// The queues that share `window` take turns to post.
+    pub unsafe fn reserved(window: &Shared<ReservedWindow>) -> Self {
+        let known = window.page.address(window.index);
+        Self { known, reserved: Some(window.clone()), ..Self::common(&window.page) }
+    }
+
+    /// Whether the calling thread has a window that needs no claim.
     #[inline(always)]
-    fn is_known(&self) -> bool {
+    pub fn is_known(&self) -> bool {
         self.keeper == this_thread() || self.reserved.is_some()
     }
 
-    /// The window, if it needs no claim.
+    /// Never waits: without a window the caller rings the plain doorbell. Unless it `MAY_CALL`, it
+    /// gets only one that [`is_known`](Self::is_known).
     #[inline(always)]
-    pub fn open_known(&mut self) -> Option<Window<'_>> {
-        self.is_known().then_some(Window { start: self.known, _held: None })
-    }
-
-    /// Never waits: without a window the caller rings the plain doorbell.
-    #[inline(always)]
-    pub fn open(&mut self) -> Option<Window<'_>> {
+    pub fn open<const MAY_CALL: bool>(&mut self) -> Option<Window<'_>> {
         if self.is_known() {
-            return self.open_known();
+            return Some(Window { start: self.known, _claim: None });
         }
-        let (start, held) = self.find();
-        Some(Window { start: start?, _held: held })
+        let (start, claim) = MAY_CALL.then(|| self.find())?;
+        Some(Window { start: start?, _claim: claim })
     }
 
     /// A pair is returned in registers.
     #[cold]
     #[inline(never)]
-    fn find(&mut self) -> (Option<NonNull<u64>>, Option<Held<'_>>) {
+    fn find(&mut self) -> (Option<NonNull<u64>>, Option<Claim<'_>>) {
         let page = &*self.page;
         if let Some(index) = page.keep_window(this_thread()) {
             (self.known, self.keeper) = (page.address(index), this_thread());
             return (Some(self.known), None);
         }
-        page.claim(page.count).map(|(index, held)| (page.address(index), held)).unzip()
+        page.claim(page.count).map(|(index, claim)| (page.address(index), claim)).unzip()
     }
 }

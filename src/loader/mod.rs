@@ -7,6 +7,7 @@ mod ops;
 mod probe;
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::ptr;
 
 use rdma_core_sys::kernel::{QEDR_ABI_VERSION, RDMA_DRIVER_QEDR};
@@ -14,7 +15,7 @@ use rdma_core_sys::provider::{Device, DeviceOps, Match};
 
 use crate::error::{Error, Result, require};
 use crate::hw::heap::try_box;
-use crate::hw::lock::{Flag, Users};
+use crate::hw::lock::{Flag, LockMode};
 use crate::verbs::context::alloc_context;
 use crate::verbs::kernel::LIBRARY;
 use crate::verbs::log::{self, Level};
@@ -35,7 +36,10 @@ static CONSTRUCTOR: extern "C" fn() = on_load;
 static DESTRUCTOR: extern "C" fn() = on_exit;
 
 extern "C" fn on_exit() {
-    stats::finish();
+    let _ = contain(|| {
+        stats::finish();
+        Ok(())
+    });
 }
 
 extern "C" fn on_load() {
@@ -51,15 +55,16 @@ fn register() -> Result<()> {
     require(!cfg!(target_arch = "s390x"), Error::unsupported("s390x needs special PCI stores"))?;
     let (library, register_driver) = library::find()?;
     LIBRARY.get_or_init(|| library);
+    stay_loaded()?;
 
     // SAFETY: the name ends in NUL. glibc's variable is one byte, which lasts as long as the process
     // and is cleared before a second thread starts.
     unsafe {
         let flag = libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr());
-        flag.cast::<Flag>().as_ref().inspect(|flag| Users::follow(flag));
+        flag.cast::<Flag>().as_ref().inspect(|flag| LockMode::follow(flag));
     }
 
-    // SAFETY: the handler only counts, and the C library forgets it if this one is unloaded.
+    // SAFETY: the handler only counts, and this library stays loaded.
     let status = unsafe { libc::pthread_atfork(None, None, Some(object::count_fork)) };
     require(status == 0, Error::OUT_OF_MEMORY)?;
 
@@ -85,6 +90,19 @@ fn register() -> Result<()> {
     matches.leak();
     // SAFETY: both tables are complete, and are never freed.
     unsafe { register_driver(Box::into_raw(ops)) };
+    Ok(())
+}
+
+/// libibverbs never forgets a provider, so `dlclose` must not unload one that has registered.
+fn stay_loaded() -> Result<()> {
+    let mut ours = MaybeUninit::<libc::Dl_info>::uninit();
+    // SAFETY: `dladdr` fills `ours` if it succeeds. With RTLD_NOLOAD nothing is loaded.
+    unsafe {
+        let is_found = libc::dladdr(on_load as *const c_void, ours.as_mut_ptr()) != 0;
+        require(is_found, Error::unsupported("the provider cannot find its own file"))?;
+        let flags = libc::RTLD_NOW | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
+        libc::dlopen(ours.assume_init().dli_fname, flags);
+    }
     Ok(())
 }
 

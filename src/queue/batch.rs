@@ -10,8 +10,37 @@ use rdma_core_sys::verbs::ibv_sge;
 
 use super::request::{Opcode, Payload, Request, refuse};
 use super::send::{Mark, Sender};
-use crate::error::Refusal;
+use crate::error::{self, Refusal};
+use crate::hw::heap::try_box;
 use crate::hw::shuffle::{Portable, Shuffle};
+
+/// What a send queue's lock guards.
+#[repr(C)]
+pub struct Poster {
+    /// Only an extended QP has one. It is large, and would spread every QP over more pages.
+    batch: Option<Box<Batch>>,
+    pub sender: Sender,
+}
+
+impl Poster {
+    pub(super) fn new(sender: Sender, is_extended: bool) -> error::Result<Self> {
+        Ok(Self { batch: is_extended.then(|| try_box(Batch::default())).transpose()?, sender })
+    }
+
+    #[inline(always)]
+    pub fn batch(&mut self) -> Option<(&mut Batch, &mut Sender)> {
+        Some((self.batch.as_mut()?, &mut self.sender))
+    }
+
+    /// The QP is being reset, so the requests of an open batch must never reach the NIC.
+    pub(super) fn lose_batch(&mut self) {
+        if let Some((batch, sender)) = self.batch()
+            && batch.progress != Progress::Empty
+        {
+            batch.fail(sender, Refusal::WrongState);
+        }
+    }
+}
 
 /// A request with its own copy of the payload, which the caller may reuse at once.
 #[derive(Clone, Copy)]
@@ -141,7 +170,7 @@ enum Progress {
     #[default]
     Empty,
     /// The one request is a draft.
-    Lone,
+    Single,
     /// Requests are staged from `start` on, and the latest is a draft.
     List,
     Failed(Refusal),
@@ -154,17 +183,11 @@ pub struct Batch {
     latest: Draft,
     /// Where the queue ended before the first request was staged.
     start: Mark,
-    /// Kept only for a sender that wants a list's head.
-    first: Draft,
+    /// The first request of a list, if that found the queue idle and so may get a burst.
+    head: Option<Draft>,
 }
 
 impl Batch {
-    /// Whether [`stage_latest`](Self::stage_latest) must come before [`complete`](Self::complete).
-    #[inline(always)]
-    pub fn is_list(&self) -> bool {
-        self.progress == Progress::List
-    }
-
     /// Makes way for a request with `opcode`, if that takes no call: there is none before it, or
     /// one of a list that has the same opcode and one SGE. False if it did nothing.
     #[inline(always)]
@@ -173,11 +196,11 @@ impl Batch {
             && self.latest.length == Length::OneSge
             && let Some(request) = self.latest.request_if(opcode)
         {
-            return sender.stage(&request, self.latest.one_sge(), Portable).is_ok();
+            return sender.staging().stage(&request, self.latest.one_sge(), Portable).is_ok();
         }
         let is_first = self.progress == Progress::Empty;
         if is_first {
-            self.progress = Progress::Lone;
+            self.progress = Progress::Single;
         }
         is_first
     }
@@ -187,29 +210,36 @@ impl Batch {
     #[inline(always)]
     pub fn stage_latest(&mut self, sender: &mut Sender, shuffle: impl Shuffle) {
         match self.progress {
-            Progress::Empty => return self.progress = Progress::Lone,
+            Progress::Empty => return self.progress = Progress::Single,
             Progress::Failed(_) => return,
             Progress::List => {}
-            Progress::Lone => {
+            Progress::Single => {
                 (self.progress, self.start) = (Progress::List, sender.mark());
-                if sender.wants_head() {
-                    self.first = self.latest;
+                self.head = None;
+                if sender.is_idle() {
+                    self.head = Some(self.latest);
                 }
             }
         }
         let outcome = self.latest.encode(
             #[inline(always)]
-            |request, payload| sender.stage(request, payload, shuffle),
+            |request, payload| sender.staging().stage(request, payload, shuffle),
         );
         if let Err(refusal) = outcome {
             self.fail(sender, refusal);
         }
     }
 
-    /// Way must have been made for it.
+    /// Call [`stage_latest`](Self::stage_latest) first: this overwrites the draft.
     #[inline(always)]
     pub fn add(&mut self, request: Request) {
         (self.latest.request, self.latest.length) = (request, Length::Sges(0));
+    }
+
+    /// The request that was added last.
+    #[inline(always)]
+    pub fn draft(&mut self) -> Option<&mut Draft> {
+        (self.progress != Progress::Empty).then_some(&mut self.latest)
     }
 
     /// Changes the request that was added last.
@@ -219,9 +249,7 @@ impl Batch {
         sender: &mut Sender,
         change: impl FnOnce(&mut Draft) -> Result<(), Refusal>,
     ) {
-        let is_empty = self.progress == Progress::Empty;
-        let outcome = if is_empty { refuse(Refusal::OutOfOrder) } else { change(&mut self.latest) };
-        if let Err(refusal) = outcome {
+        if let Err(refusal) = self.draft().ok_or(Refusal::OutOfOrder).and_then(change) {
             self.fail(sender, refusal);
         }
     }
@@ -235,13 +263,6 @@ impl Batch {
         }
     }
 
-    /// The QP was reset, and its ring with it.
-    pub(super) fn lose_requests(&mut self) {
-        if matches!(self.progress, Progress::Lone | Progress::List) {
-            self.progress = Progress::Failed(Refusal::WrongState);
-        }
-    }
-
     pub fn abort(&mut self, sender: &mut Sender) {
         if mem::take(&mut self.progress) == Progress::List {
             sender.go_back_to(self.start);
@@ -251,11 +272,11 @@ impl Batch {
     /// Ends a batch of one request, if that needs no call. False if it did nothing.
     #[inline(always)]
     pub fn try_complete(&mut self, sender: &mut Sender, shuffle: impl Shuffle) -> bool {
-        let is_posted = self.progress == Progress::Lone
+        let is_posted = self.progress == Progress::Single
             && self.latest.encode_common(
                 #[inline(always)]
-                |request, payload| sender.try_post_alone(request, payload, shuffle),
-            ) == Some(true);
+                |request, payload| sender.post_single::<false>(request, payload, shuffle),
+            ) == Some(Ok(true));
         if is_posted {
             self.progress = Progress::Empty;
         }
@@ -265,17 +286,22 @@ impl Batch {
     /// Ends the batch, and posts all of it or nothing.
     #[inline(always)]
     pub fn complete(&mut self, sender: &mut Sender, shuffle: impl Shuffle) -> Result<(), Refusal> {
+        if self.progress == Progress::List {
+            self.stage_latest(sender, shuffle);
+        }
         match mem::take(&mut self.progress) {
-            Progress::Lone => {
+            Progress::Single => {
                 return self.latest.encode(
                     #[inline(always)]
-                    |request, payload| sender.post_alone(request, payload, shuffle),
+                    |request, payload| {
+                        sender.post_single::<true>(request, payload, shuffle).map(drop)
+                    },
                 );
             }
-            Progress::List if sender.wants_head() => {
-                sender.post_with_head(self.start, &self.first.request, self.first.payload());
-            }
-            Progress::List => sender.post_staged(),
+            Progress::List => match &self.head {
+                Some(head) => sender.post_with_head(self.start, &head.request, head.payload()),
+                None => sender.post_staged(),
+            },
             Progress::Empty => {}
             Progress::Failed(refusal) => return refuse(refusal),
         }

@@ -1,83 +1,92 @@
 //! What a poster and a poller share: the counts of a queue, and what each completion will say. It
 //! is private, because nothing that the NIC can write is trusted to say which requests exist.
+//!
+//! Counts wrap at 16 bits, as the NIC's do. A request is named by the count *after* it, so the first
+//! is request 1. Always `sw_cons <= hw_cons <= posted`, with at most 32,767 from first to last.
 
-use qedr_hsi::RdmaSqWqeFlags;
 use rdma_core_sys::verbs::ibv_wc_opcode;
 
 use crate::error::{Refusal, Result};
 use crate::hw::cpu::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use crate::hw::cpu::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64};
+use crate::hw::cpu::atomic::{AtomicU16, AtomicU32, AtomicU64};
 use crate::hw::cpu::unlikely;
 use crate::hw::heap::Shared;
 
-/// An SQ's or an RQ's, from one RESET to the next.
+/// An SQ's or an RQ's. The entry of the request after `count` is `items().at(count)`.
 pub type Ledger<Entry> = Shared<Counts, Entry>;
 
 pub fn new_ledger<Entry: Default>(depth: u16) -> Result<Ledger<Entry>> {
     Shared::with_items(Counts::default(), depth)
 }
 
-/// The NIC's counts are the low 16 bits of these.
+/// Whether `count` is after `start`, and no later than `end`.
+#[inline(always)]
+pub fn is_within(count: u16, start: u16, end: u16) -> bool {
+    count.wrapping_sub(1).wrapping_sub(start) < end.wrapping_sub(start)
+}
+
+/// A count that one party publishes to another.
+#[derive(Default)]
+pub struct Published(AtomicU16);
+
+impl Published {
+    #[inline(always)]
+    pub fn get(&self) -> u16 {
+        self.0.load(Acquire)
+    }
+
+    #[inline(always)]
+    pub fn set(&self, count: u16) {
+        self.0.store(count, Release);
+    }
+}
+
 #[derive(Default)]
 pub struct Counts {
-    posted: AtomicU64,
-    /// The furthest that a CQE is known to reach, polled or not. It may be far behind `completed`,
-    /// so it is too wide to wrap.
-    finished: AtomicU64,
-    completed: AtomicU16,
-    /// The queue was reset or destroyed, so its CQEs complete nothing.
-    pub is_retired: AtomicBool,
-    /// Its CQ has been asked to flush it, and has not yet.
-    pub awaits_flush: AtomicBool,
+    /// The poster's. It hands entries to the poller, so it moves before the NIC hears of them.
+    pub posted: Published,
+    pub polled: Polled,
+}
+
+/// The poller's counts. They move only when the NIC knows that the CQ has room for more CQEs.
+#[derive(Default)]
+pub struct Polled {
+    /// Requests whose slots the poster has back.
+    pub sw_cons: Published,
+    /// Sends that a polled CQE has shown to be finished. An added signal moves only this count, so
+    /// that a queue is full at the same request as without it.
+    pub hw_cons: Published,
+    /// Added signals among those sends.
+    pub signals: Published,
+}
+
+impl Polled {
+    pub fn copy_from(&self, other: &Self) {
+        self.signals.set(other.signals.get());
+        self.hw_cons.set(other.hw_cons.get());
+        self.sw_cons.set(other.sw_cons.get());
+    }
 }
 
 impl Counts {
-    #[inline(always)]
-    pub fn posted(&self) -> u64 {
-        self.posted.load(Acquire)
+    pub fn has_outstanding(&self) -> bool {
+        self.posted.get() != self.polled.sw_cons.get()
     }
 
-    /// Hands entries to the poller. This must come before the NIC hears of them.
-    #[inline(always)]
-    pub fn set_posted(&self, count: u64) {
-        self.posted.store(count, Release);
+    /// For a control verb that has the queue, while no CQ has the ledger.
+    pub fn restart(&self) {
+        self.posted.set(0);
+        self.polled.copy_from(&Polled::default());
     }
+}
 
-    #[inline(always)]
-    pub fn completed(&self) -> u16 {
-        self.completed.load(Acquire)
-    }
-
-    /// The count before the oldest outstanding request, if there is one.
-    #[inline(always)]
-    pub fn oldest(&self) -> Option<u16> {
-        Some(self.completed()).filter(|completed| *completed != self.posted() as u16)
-    }
-
-    /// Hands entries back to the poster. The NIC must already know that the CQ has room for them.
-    #[inline(always)]
-    pub fn set_completed(&self, count: u16) {
-        self.completed.store(count, Release);
-    }
-
-    #[inline(always)]
-    pub fn finished(&self) -> u64 {
-        self.finished.load(Acquire)
-    }
-
-    /// Whether a CQE's count `end` is that of a request after the first `completed`.
-    #[inline(always)]
-    pub fn is_outstanding(&self, end: u16, completed: u16) -> bool {
-        end.wrapping_sub(completed).wrapping_sub(1) < (self.posted() as u16).wrapping_sub(completed)
-    }
-
-    /// A CQE has shown that the NIC is done with requests up to `end`, which is outstanding.
-    #[inline(always)]
-    pub fn note_finished(&self, end: u16) {
-        let posted = self.posted();
-        let finished = posted.wrapping_sub((posted as u16).wrapping_sub(end).into());
-        self.finished.store(finished.max(self.finished.load(Relaxed)), Release);
-    }
+/// Who asked for a send's CQE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal {
+    Nobody = 0,
+    Program = 1,
+    /// The provider, to learn when the queue is idle. The program never sees the completion.
+    Added = 2,
 }
 
 /// What a send's completion will say.
@@ -87,50 +96,37 @@ pub struct SendEntry {
     summary: AtomicU64,
 }
 
-/// From the lowest bits: the length, a byte of opcode, the WQE's flags as the program asked for
-/// them, and two of our own.
+/// From the lowest bits: the previous signalled send, the [`Signal`], the opcode, and the length.
 #[derive(Clone, Copy)]
 pub struct Summary(u64);
 
 impl Summary {
-    /// The WQE asks for a CQE that the program did not.
-    const ADDED_SIGNAL: u64 = 1 << 48;
-    /// The CQ still keeps a slot for that CQE.
-    const HOLDS_SLOT: u64 = 1 << 49;
-
     #[inline(always)]
-    pub fn new(length: u32, opcode: ibv_wc_opcode, flags: RdmaSqWqeFlags) -> Self {
-        Self(u64::from(length) | u64::from(opcode | u32::from(flags.bits()) << 8) << 32)
-    }
-
-    #[inline(always)]
-    pub fn with_added_signal(self) -> Self {
-        Self(self.0 | Self::ADDED_SIGNAL | Self::HOLDS_SLOT)
+    pub fn new(length: u32, opcode: ibv_wc_opcode, signal: Signal, last_signaled: u16) -> Self {
+        let low = opcode << 24 | (signal as u32) << 16 | u32::from(last_signaled);
+        Self(u64::from(length) << 32 | u64::from(low))
     }
 
     #[inline(always)]
     pub fn length(self) -> u32 {
-        self.0 as u32
+        (self.0 >> 32) as u32
     }
 
     #[inline(always)]
     pub fn opcode(self) -> ibv_wc_opcode {
-        ((self.0 >> 32) as u8).into()
+        self.0 as u32 >> 24
     }
 
     #[inline(always)]
-    pub fn is_signalled(self) -> bool {
-        RdmaSqWqeFlags::from_bits((self.0 >> 40) as u8).comp_flg()
+    pub fn has(self, signal: Signal) -> bool {
+        self.0 & (signal as u64) << 16 != 0
     }
 
+    /// The latest send before this one that asked for a CQE. With it a poller passes over the
+    /// unsignalled sends between the two in one step.
     #[inline(always)]
-    pub fn has_added_signal(self) -> bool {
-        self.0 & Self::ADDED_SIGNAL != 0
-    }
-
-    #[inline(always)]
-    pub fn holds_slot(self) -> bool {
-        self.0 & Self::HOLDS_SLOT != 0
+    pub fn last_signaled(self) -> u16 {
+        self.0 as u16
     }
 }
 
@@ -149,16 +145,6 @@ impl SendEntry {
     #[inline(always)]
     pub fn summary(&self) -> Summary {
         Summary(self.summary.load(Relaxed))
-    }
-
-    /// Gives up the CQ slot of an added signal, and returns how many that was: one, at most once.
-    #[inline(always)]
-    pub fn give_up_slot(&self) -> u32 {
-        let summary = self.summary();
-        if summary.holds_slot() {
-            self.summary.store(summary.0 & !Summary::HOLDS_SLOT, Relaxed);
-        }
-        summary.holds_slot().into()
     }
 }
 
@@ -191,37 +177,7 @@ impl SrqCounts {
     }
 }
 
-/// A QP that receives from an SRQ, or an XRC SRQ itself.
-pub struct SrqUser {
-    pub srq: Shared<SrqCounts>,
-    pub is_retired: AtomicBool,
-}
-
-impl SrqUser {
-    pub fn of(srq: &Shared<SrqCounts>) -> Result<Shared<Self>> {
-        Shared::new(Self { srq: srq.clone(), is_retired: AtomicBool::new(false) })
-    }
-}
-
-/// What an SQ or an RQ does with a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum QueueState {
-    /// Refuses it.
-    Closed,
-    /// Gives it to the NIC.
-    Open,
-    /// Completes it with a flush error. The QP is in ERR, and the firmware never knew this queue.
-    Flushing,
-}
-
-impl QueueState {
-    /// How many requests a queue of `depth` admits.
-    pub fn admits(self, depth: u16) -> u16 {
-        if self == Self::Closed { 0 } else { depth }
-    }
-}
-
-/// Refuses a request if `outstanding` ones are all that the queue `admits`.
+/// Refuses a request if `outstanding` ones are all that the queue `admits`. A closed one admits none.
 #[inline(always)]
 pub fn admit(outstanding: u16, admits: u16) -> std::result::Result<(), Refusal> {
     if outstanding >= admits {
@@ -229,4 +185,51 @@ pub fn admit(outstanding: u16, admits: u16) -> std::result::Result<(), Refusal> 
         return Err(if admits == 0 { Refusal::WrongState } else { Refusal::Full });
     }
     Ok(())
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use rdma_core_sys::verbs::IBV_WC_FETCH_ADD;
+
+    use super::*;
+
+    #[test]
+    fn a_range_of_counts_may_cross_the_wrap() {
+        for start in [0, 100, 65_533, u16::MAX] {
+            let inside = |length: u16| {
+                let end = start.wrapping_add(length);
+                let counts = (0..=u16::MAX).filter(move |count| is_within(*count, start, end));
+                let mut offsets = Vec::from_iter(counts.map(|count| count.wrapping_sub(start)));
+                offsets.sort();
+                offsets
+            };
+            assert_eq!(inside(0), [0_u16; 0]);
+            assert_eq!(inside(5), [1, 2, 3, 4, 5]);
+        }
+    }
+
+    #[test]
+    fn a_summary_keeps_its_fields_apart() {
+        for signal in [Signal::Nobody, Signal::Program, Signal::Added] {
+            let summary = Summary::new(u32::MAX, IBV_WC_FETCH_ADD, signal, u16::MAX);
+            let fields = (summary.length(), summary.opcode(), summary.last_signaled());
+            assert_eq!(fields, (u32::MAX, IBV_WC_FETCH_ADD, u16::MAX));
+            for other in [Signal::Program, Signal::Added] {
+                assert_eq!(summary.has(other), signal == other);
+            }
+        }
+    }
+
+    #[test]
+    fn an_srq_completes_no_more_than_it_holds() {
+        let (posted, completed) = (AtomicU32::new(1), AtomicU32::new(u32::MAX - 1));
+        let counts = SrqCounts { posted, completed };
+        assert_eq!([counts.complete(2), counts.complete(2), counts.complete(2)], [2, 1, 0]);
+    }
+
+    #[test]
+    fn a_closed_queue_and_a_full_one_refuse_differently() {
+        let outcomes = [admit(0, 0), admit(3, 4), admit(4, 4)];
+        assert_eq!(outcomes, [Err(Refusal::WrongState), Ok(()), Err(Refusal::Full)]);
+    }
 }

@@ -6,13 +6,13 @@
 pub mod batch;
 pub mod counts;
 pub mod cq;
+pub mod growth;
 mod inline;
 mod ledger;
 pub mod pair;
 pub mod receive;
 pub mod request;
 pub mod send;
-pub mod send_queue;
 pub mod shared_receive;
 mod wqe;
 

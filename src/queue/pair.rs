@@ -1,46 +1,36 @@
-//! A queue pair: its queues, their places in its CQs, and its state.
+//! A queue pair: its queues, their rows in its CQs, and its state.
 
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rdma_core_sys::verbs::*;
 
-use super::batch::Batch;
-use super::cq::{CompletionQueue, Handle, Membership, Queue};
-use super::ledger::{Ledger, QueueState, ReceiveEntry, SrqUser, new_ledger};
+use super::batch::Poster;
+use super::cq::{CompletionQueue, CqBinding, LookAhead, Queue};
+use super::ledger::new_ledger;
 use super::receive::{ReceiveSetup, Receiver};
 use super::send::{SendSetup, Sender};
-use super::send_queue::SendQueue;
 use super::shared_receive::SharedReceiveQueue;
 use crate::error::Result;
 use crate::hw::heap::{Shared, try_box};
-use crate::hw::lock::{Lock, Users};
+use crate::hw::lock::{Lock, LockMode};
 
-static GENERATION: AtomicU32 = AtomicU32::new(0);
-
-/// A QP's places in its CQs. They come first, as the kernel needs the handle to create the QP.
-pub struct Places {
-    handle: Handle,
-    send: Membership,
-    receive: Option<Membership>,
+/// A QP's rows in its CQs. They come first, as the kernel needs the handle to create the QP.
+pub struct Bindings {
+    send: CqBinding,
+    receive: Option<CqBinding>,
 }
 
-impl Places {
+impl Bindings {
     pub fn new(
         send_cq: &Shared<CompletionQueue>,
         receive_cq: Option<&Shared<CompletionQueue>>,
     ) -> Result<Self> {
-        // Never 0, so that a zeroed CQE names no QP.
-        let generation = GENERATION.fetch_add(1, Ordering::Relaxed) % u32::MAX + 1;
-        let send = Membership::new(send_cq, None)?;
-        let receive = receive_cq.map(|cq| Membership::new(cq, None)).transpose()?;
-        let receive_index = receive.as_ref().map_or(0, Membership::index);
-        Ok(Self { handle: Handle::new(generation, send.index(), receive_index), send, receive })
+        CqBinding::for_qp(send_cq, receive_cq).map(|(send, receive)| Self { send, receive })
     }
 
     /// What the NIC is to put in the QP's CQEs.
     pub fn handle(&self) -> u64 {
-        self.handle.0
+        self.send.handle().0
     }
 }
 
@@ -54,23 +44,22 @@ pub enum ReceiveSource<'a> {
 
 /// What only control verbs use.
 struct Control {
-    places: Places,
+    /// The queues that count their requests: the SQ, and the RQ if there is one.
+    counted: [Option<(CqBinding, Queue)>; 2],
+    /// An SRQ's CQEs hold no count. So they outlast a RESET, and give the program its buffers back.
+    _srq: Option<CqBinding>,
     qp_num: u32,
-    send_depth: u16,
-    receive_depth: Option<u16>,
-    receive_ledger: Option<Ledger<ReceiveEntry>>,
     state: ibv_qp_state,
-    /// The firmware learns of a QP's responder at RTR, or on the way to ERR.
-    has_responder: bool,
 }
 
 #[repr(C)]
 pub struct QueuePair {
-    pub send: SendQueue,
+    /// Held while the kernel changes the state, so that we follow its changes in order. It is first
+    /// so that it is dropped first: the SQ's CQEs must leave the CQ before its credits go back.
+    control: Box<Mutex<Control>>,
+    pub send: Lock<Poster>,
     /// `None` for XRC, and with an SRQ.
     pub receive: Option<Lock<Receiver>>,
-    /// Held while the kernel changes the state, so that we follow its changes in order.
-    control: Mutex<Control>,
 }
 
 /// What `ibv_modify_qp` changes that the queues must follow.
@@ -83,121 +72,88 @@ pub struct Modification {
 impl QueuePair {
     /// The QP starts in RESET.
     pub fn new(
-        mut places: Places,
+        bindings: Bindings,
         qp_num: u32,
         send: SendSetup,
         source: ReceiveSource,
-        users: Users,
+        mode: LockMode,
     ) -> Result<Self> {
-        let (send_depth, send_ledger) = (send.depth, new_ledger(send.depth)?);
-        let batch = send.is_extended.then(|| try_box(Batch::default())).transpose()?;
-        let (mut receive, mut receive_depth, mut receive_ledger) = (None, None, None);
-        if let Some(membership) = &mut places.receive {
-            let queue = match source {
-                ReceiveSource::Own(setup) => {
-                    let ledger = new_ledger(*receive_depth.insert(setup.depth))?;
-                    let home = (membership.cq.clone(), membership.place);
-                    receive = Some(Lock::new(Receiver::new(setup, ledger.clone(), home), users));
-                    receive_ledger = Some(ledger.clone());
-                    Queue::Receive(ledger)
-                }
-                ReceiveSource::Srq(srq) => Queue::Srq(SrqUser::of(&srq.counts)?),
-                ReceiveSource::None => Queue::None,
-            };
-            membership.set_queue(places.handle, qp_num, queue);
+        let (ledger, is_extended) = (new_ledger(send.depth)?, send.is_extended);
+        let cq = LookAhead::new(&bindings.send.cq, bindings.send.handle());
+        let poster = Poster::new(Sender::new(send, ledger.clone(), cq), is_extended)?;
+        let mut counted = [Some((bindings.send, Queue::Send(ledger))), None];
+        let (mut receive, mut _srq) = (None, None);
+        match (source, bindings.receive) {
+            (ReceiveSource::Own(setup), Some(binding)) => {
+                let ledger = new_ledger(setup.depth)?;
+                receive = Some(Lock::new(Receiver::new(setup, ledger.clone()), mode));
+                counted[1] = Some((binding, Queue::Receive(ledger)));
+            }
+            (ReceiveSource::Srq(srq), Some(binding)) => {
+                _srq.insert(binding).attach(qp_num, Queue::Srq(srq.counts.clone()));
+            }
+            _ => {}
         }
-        places.send.set_queue(places.handle, qp_num, Queue::Send(send_ledger.clone()));
-        let sender = Sender::new(send, send_ledger, (places.send.cq.clone(), places.send.place));
-        let control = Control {
-            places,
-            qp_num,
-            send_depth,
-            receive_depth,
-            receive_ledger,
-            state: IBV_QPS_RESET,
-            has_responder: false,
-        };
         Ok(Self {
-            send: SendQueue::new(sender, batch, users),
+            control: try_box(Mutex::new(Control { counted, _srq, qp_num, state: IBV_QPS_RESET }))?,
+            send: Lock::new(poster, if is_extended { mode.extended() } else { mode }),
             receive,
-            control: Mutex::new(control),
         })
     }
 
-    /// Has `kernel` make a change, given the state before it, and follows. If anything fails,
-    /// nothing has changed.
-    pub fn modify(
-        &self,
-        change: Modification,
-        kernel: impl FnOnce(ibv_qp_state) -> Result<()>,
-    ) -> Result<()> {
-        // No holder leaves it half changed, so poison means nothing.
-        let mut control = self.control.lock().unwrap_or_else(PoisonError::into_inner);
-        match change.state.filter(|state| *state != control.state) {
-            Some(IBV_QPS_RESET) => self.reset(&mut control, kernel)?,
-            state => {
-                kernel(control.state)?;
-                state.inspect(|state| self.enter(&mut control, *state));
-            }
-        }
+    /// Has `kernel` make a change, and follows. If anything fails, the queues are as they were.
+    pub fn modify(&self, change: Modification, kernel: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut control = self.control();
+        kernel()?;
         if let Some(is_loopback) = change.is_loopback {
-            self.send.order(|orders| orders.is_loopback = is_loopback);
+            self.send.seize().sender.set_loopback(is_loopback);
         }
-        Ok(())
-    }
-
-    fn enter(&self, control: &mut Control, state: ibv_qp_state) {
-        let was_receiving = control.has_responder;
-        control.state = state;
-        control.has_responder |= state != IBV_QPS_INIT;
-        if let Some(receive) = self.receive.as_ref().filter(|_| !was_receiving) {
-            let mut receiver = receive.lock();
-            receiver.enter(QueueState::Open);
-            if matches!(state, IBV_QPS_RTR | IBV_QPS_ERR) {
+        let Some(state) = change.state.filter(|state| *state != control.state) else {
+            return Ok(());
+        };
+        if control.state == IBV_QPS_RESET {
+            self.restart(&mut control)?;
+        }
+        // In ERR, requests are accepted and flushed.
+        let takes_sends = matches!(state, IBV_QPS_RTS | IBV_QPS_SQD | IBV_QPS_ERR);
+        let mut poster = self.send.seize();
+        poster.sender.set_open(takes_sends);
+        if state == IBV_QPS_RESET {
+            poster.lose_batch();
+        }
+        drop(poster);
+        if let Some(mut receiver) = self.receive.as_ref().map(Lock::seize) {
+            receiver.set_open(state != IBV_QPS_RESET);
+            // The firmware learns of the responder at RTR, or on the way to ERR.
+            if control.state == IBV_QPS_INIT && state != IBV_QPS_RESET {
                 receiver.ring_again();
             }
         }
-        self.send.order(|orders| {
-            orders.state = match state {
-                // In ERR, requests are accepted and flushed.
-                IBV_QPS_RTS | IBV_QPS_SQD | IBV_QPS_ERR => QueueState::Open,
-                _ => QueueState::Closed,
-            }
-        });
+        if state == IBV_QPS_RESET {
+            control.counted.iter_mut().flatten().for_each(|(binding, _)| binding.detach());
+        }
+        control.state = state;
+        Ok(())
+    }
+
+    /// The firmware may know a QP until it leaves RESET, so only then can its counts start again.
+    fn restart(&self, Control { counted, qp_num, .. }: &mut Control) -> Result<()> {
+        counted.iter_mut().flatten().try_for_each(|(binding, _)| binding.drop_stale_cqes())?;
+        self.send.seize().sender.restart();
+        self.receive.iter().for_each(|receiver| receiver.seize().restart());
+        for (binding, queue) in counted.iter_mut().flatten() {
+            binding.attach(*qp_num, queue.clone());
+        }
+        Ok(())
     }
 
     /// Whether its own RQ holds a receive that has not been polled.
     pub fn has_outstanding_receives(&self) -> bool {
-        let control = self.control.lock().unwrap_or_else(PoisonError::into_inner);
-        control.receive_ledger.as_ref().is_some_and(|ledger| ledger.oldest().is_some())
+        self.control().counted[1].as_ref().is_some_and(|(_, queue)| queue.has_outstanding())
     }
 
-    /// The NIC counts from zero again, so older CQEs would complete the wrong requests. Those of an
-    /// SRQ hold no count, and stay: they give the program its buffers back.
-    fn reset(
-        &self,
-        control: &mut Control,
-        kernel: impl FnOnce(ibv_qp_state) -> Result<()>,
-    ) -> Result<()> {
-        let Places { handle, send, receive } = &mut control.places;
-        let send_ledger = new_ledger(control.send_depth)?;
-        let receive_ledger = control.receive_depth.map(new_ledger).transpose()?;
-        [&*send].into_iter().chain(&*receive).try_for_each(Membership::prepare_to_change)?;
-        kernel(control.state)?;
-
-        (control.state, control.has_responder) = (IBV_QPS_RESET, false);
-        self.send.reset(send_ledger.clone());
-        send.set_queue(*handle, control.qp_num, Queue::Send(send_ledger));
-        if let (Some(queue), Some(membership), Some(ledger)) =
-            (&self.receive, receive, receive_ledger)
-        {
-            let mut receiver = queue.lock();
-            receiver.enter(QueueState::Closed);
-            receiver.restart(ledger.clone());
-            control.receive_ledger = Some(ledger.clone());
-            drop(receiver);
-            membership.set_queue(*handle, control.qp_num, Queue::Receive(ledger));
-        }
-        Ok(())
+    /// No holder leaves it half changed, so poison means nothing.
+    fn control(&self) -> MutexGuard<'_, Control> {
+        self.control.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

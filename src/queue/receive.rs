@@ -4,13 +4,13 @@ use qedr_hsi::*;
 use rdma_core_sys::verbs::ibv_sge;
 use zerocopy::transmute;
 
-use super::cq::{self, CompletionQueue, Place};
-use super::ledger::{Ledger, QueueState, ReceiveEntry, admit};
+use super::ledger::{Ledger, ReceiveEntry, admit};
 use super::request::refuse;
 use crate::error::Refusal;
 use crate::hw::cpu::atomic::Ordering::Relaxed;
+use crate::hw::cpu::unlikely;
 use crate::hw::doorbell::{Doorbell, Register};
-use crate::hw::heap::{Items, Shared};
+use crate::hw::heap::Items;
 use crate::hw::ring::{Element, Ring, RingWriter};
 
 /// The largest key that an RQ element holds. No region has it, as keys end in a zero byte.
@@ -20,7 +20,7 @@ const WIDEST_KEY: u32 = RdmaRqSgeFlags::from_bits(u32::MAX).l_key();
 pub trait Receives {
     /// Dropping the result leaves its receives staged.
     fn staging(&mut self) -> impl StageReceive;
-    /// Tells the NIC of all that are staged.
+    /// Tells the NIC of all that are staged. Some must be.
     fn post_staged(&mut self);
 }
 
@@ -44,84 +44,57 @@ pub struct ReceiveSetup {
 pub struct Receiver {
     ledger: Ledger<ReceiveEntry>,
     /// With those that are staged.
-    count: u64,
+    count: u16,
+    /// The depth, or 0 while the QP's state takes no receives.
     admits: u16,
     icid: Le16,
-    /// The queue is open, and one store to one doorbell announces any list.
-    is_simple: bool,
     stock_doorbells: bool,
     doorbell: Doorbell<RdmaPwmVal16Data>,
     ring: Ring,
     second_doorbell: Option<Register<RdmaPwmVal16Data>>,
-    state: QueueState,
     depth: u16,
-    cq: Shared<CompletionQueue>,
-    place: Place,
 }
 
 impl Receiver {
     /// It starts closed.
-    pub(super) fn new(
-        setup: ReceiveSetup,
-        ledger: Ledger<ReceiveEntry>,
-        (cq, place): (Shared<CompletionQueue>, Place),
-    ) -> Self {
+    pub(super) fn new(setup: ReceiveSetup, ledger: Ledger<ReceiveEntry>) -> Self {
         let ReceiveSetup { ring, depth, icid, doorbell, second_doorbell, stock_doorbells } = setup;
         let mut receiver = Self {
             ledger,
             count: 0,
             admits: 0,
             icid: icid.into(),
-            is_simple: false,
             stock_doorbells,
             doorbell,
             ring,
             second_doorbell,
-            state: QueueState::Closed,
             depth,
-            cq,
-            place,
         };
-        receiver.doorbell.record(receiver.word(0));
+        receiver.restart();
         receiver
     }
 
-    pub(super) fn enter(&mut self, state: QueueState) {
-        (self.state, self.admits) = (state, state.admits(self.depth));
-        self.is_simple = state == QueueState::Open && self.second_doorbell.is_none();
-        if state == QueueState::Flushing {
-            cq::flush(&self.cq, self.place, &self.ledger);
-        }
+    pub(super) fn set_open(&mut self, is_open: bool) {
+        self.admits = if is_open { self.depth } else { 0 };
     }
 
-    /// Starts again from nothing.
-    pub(super) fn restart(&mut self, ledger: Ledger<ReceiveEntry>) {
-        (self.ledger, self.count) = (ledger, 0);
+    /// Starts again from nothing, as the firmware does after RESET.
+    pub(super) fn restart(&mut self) {
+        self.ledger.restart();
+        self.count = 0;
         self.ring.seek(0);
         self.doorbell.record(self.word(0));
     }
 
     /// Repeats the last doorbell, for a responder that did not exist when it was rung.
     pub(super) fn ring_again(&mut self) {
-        self.doorbell.ring(self.word(self.count as u16));
+        self.doorbell.ring(self.word(self.count));
     }
 
     /// Whether each receive of a list is to be posted on its own, as the stock provider does.
     #[inline(always)]
     pub fn rings_for_each(&self) -> bool {
         self.stock_doorbells
-    }
-
-    /// Posts the commonest receive with no loop and no call. False if it did nothing.
-    #[inline(always)]
-    pub fn try_post_alone(&mut self, wr_id: u64, sge: &ibv_sge) -> bool {
-        if !self.is_simple || self.staging().stage(wr_id, std::slice::from_ref(sge)).is_err() {
-            return false;
-        }
-        let count = self.count;
-        self.ledger.set_posted(count);
-        self.doorbell.ring(self.word(count as u16));
-        true
     }
 
     #[inline(always)]
@@ -135,7 +108,7 @@ impl Receives for Receiver {
     fn staging(&mut self) -> impl StageReceive {
         Staging {
             count: self.count,
-            completed: self.ledger.completed(),
+            sw_cons: self.ledger.polled.sw_cons.get(),
             admits: self.admits,
             entries: self.ledger.items(),
             ring: self.ring.writer(),
@@ -145,16 +118,11 @@ impl Receives for Receiver {
 
     #[inline(always)]
     fn post_staged(&mut self) {
-        if self.count == self.ledger.posted() {
-            return;
-        }
-        self.ledger.set_posted(self.count);
-        if self.state == QueueState::Flushing {
-            return cq::flush(&self.cq, self.place, &self.ledger);
-        }
-        self.doorbell.ring(self.word(self.count as u16));
+        self.ledger.posted.set(self.count);
+        self.doorbell.ring(self.word(self.count));
         let command = self.word(IWARP_POST_RQ_COMMAND);
         if let Some(second) = &mut self.second_doorbell {
+            unlikely();
             second.store_and_flush(command);
         }
     }
@@ -162,12 +130,12 @@ impl Receives for Receiver {
 
 /// The queue's end in registers, while receives are added to it.
 struct Staging<'a> {
-    count: u64,
-    completed: u16,
+    count: u16,
+    sw_cons: u16,
     admits: u16,
     entries: Items<'a, ReceiveEntry>,
     ring: RingWriter<'a>,
-    home: &'a mut u64,
+    home: &'a mut u16,
 }
 
 impl StageReceive for Staging<'_> {
@@ -176,8 +144,8 @@ impl StageReceive for Staging<'_> {
         if sges.len() > MAX_SGES {
             return refuse(Refusal::SgeCount);
         }
-        admit((self.count as u16).wrapping_sub(self.completed), self.admits)?;
-        self.entries.at(self.count as u16).store(wr_id, Relaxed);
+        admit(self.count.wrapping_sub(self.sw_cons), self.admits)?;
+        self.entries.at(self.count).store(wr_id, Relaxed);
         match sges {
             // A WQE cannot be empty.
             [] => self.ring.push(element(&ibv_sge::default(), 1)),
@@ -188,7 +156,7 @@ impl StageReceive for Staging<'_> {
                 }
             }
         }
-        self.count += 1;
+        self.count = self.count.wrapping_add(1);
         Ok(())
     }
 }

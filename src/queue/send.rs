@@ -7,15 +7,15 @@
 use qedr_hsi::{Le16, RdmaPwmVal16Data};
 
 use super::counts::{Count, Tally};
-use super::cq::{self, CompletionQueue, Place};
-use super::ledger::{Ledger, QueueState, SendEntry, Summary, admit};
+use super::cq::{Credit, LookAhead};
+use super::ledger::{Ledger, SendEntry, Signal, admit, is_within};
 use super::request::{Payload, Request};
 pub use super::wqe::SendCaps;
 use super::wqe::Wqe;
 use crate::error::Refusal;
 use crate::hw::cpu::unlikely;
-use crate::hw::doorbell::{Doorbell, RecordEraser};
-use crate::hw::heap::{Items, Shared};
+use crate::hw::doorbell::Doorbell;
+use crate::hw::heap::Items;
 use crate::hw::ring::{Ring, RingWriter};
 use crate::hw::shuffle::Shuffle;
 use crate::hw::window::Windows;
@@ -36,7 +36,6 @@ pub struct SendSetup {
     pub windows: Windows,
     pub caps: SendCaps,
     pub dpm: DpmLimits,
-    pub stock_doorbells: bool,
     /// Whether it takes the `ibv_wr_*` calls.
     pub is_extended: bool,
     pub tally: Option<Tally>,
@@ -44,141 +43,66 @@ pub struct SendSetup {
 
 /// The end of the queue, with the requests that are staged but not yet announced.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Tail {
-    count: u64,
-    /// The count after the last request that asked for a CQE.
-    awaited: u64,
+struct Tail {
+    count: u16,
+    /// The latest request that asked for a CQE.
+    last_signaled: u16,
     last_size: u8,
-}
-
-/// The two places that a request is written to.
-#[repr(C)]
-struct Requests {
-    ledger: Ledger<SendEntry>,
-    tail: Tail,
-    icid: Le16,
-    ring: Ring,
-}
-
-impl Requests {
-    #[inline(always)]
-    fn stage(&mut self, wqe: &Wqe, summary: Summary, shuffle: impl Shuffle) {
-        let Tail { count, last_size, .. } = self.tail;
-        self.tail.push(wqe);
-        self.ledger.items().at(count as u16).set(wqe.wr_id, summary);
-        wqe.write_to(&mut self.ring.writer(), last_size, shuffle);
-    }
-
-    /// Does all but tell the NIC. Even a burst needs the ring, which the NIC reads if it aborts one.
-    #[inline(always)]
-    fn push(&mut self, wqe: &Wqe, summary: Summary, shuffle: impl Shuffle) -> RdmaPwmVal16Data {
-        let count = self.tail.count + 1;
-        self.stage(wqe, summary, shuffle);
-        self.ledger.set_posted(count);
-        self.producer(count)
-    }
-
-    #[inline(always)]
-    fn producer(&self, count: u64) -> RdmaPwmVal16Data {
-        RdmaPwmVal16Data { icid: self.icid, value: (count as u16).into() }
-    }
 }
 
 /// In the order of use, so that a post touches few cache lines.
 #[repr(C)]
 pub struct Sender {
-    requests: Requests,
+    ledger: Ledger<SendEntry>,
+    tail: Tail,
+    icid: Le16,
+    ring: Ring,
     caps: SendCaps,
+    /// The depth, or 0 while the QP's state takes no sends.
     admits: u16,
     /// Payloads shorter than these may go by DPM, so zero turns a kind off.
     edpm_below: u16,
     ldpm_below: u16,
-    stock_doorbells: bool,
-    /// It is counted or flushing, so a doorbell is not just rung.
-    is_watched: bool,
+    is_loopback: bool,
     doorbell: Doorbell<RdmaPwmVal16Data>,
-    cq: Shared<CompletionQueue>,
+    tally: Option<Tally>,
+    cq: LookAhead,
     windows: Windows,
-    place: Place,
-    state: QueueState,
     depth: u16,
     dpm: DpmLimits,
-    is_loopback: bool,
-    tally: Option<Tally>,
 }
 
 impl Sender {
-    /// As [`post_alone`](Self::post_alone), if that needs no call. Then nothing has to be kept on
-    /// the stack, which is a third of the work. False if it did nothing.
-    #[inline(always)]
-    pub fn try_post_alone(
-        &mut self,
-        request: &Request,
-        payload: Payload,
-        shuffle: impl Shuffle,
-    ) -> bool {
-        self.prefetch();
-        let Ok(wqe) = Wqe::new(request, payload, &self.caps) else { return false };
-        let (outstanding, fits) = (self.outstanding(), self.fits_a_burst(&wqe));
-        if outstanding >= self.admits || fits && self.should_consult(&wqe, outstanding) {
-            return false;
-        }
-        if !fits || outstanding != 0 {
-            // Nothing fits a burst while the queue is flushing, so that ends here too.
-            if self.is_watched {
-                return false;
-            }
-            let producer = self.requests.push(&wqe, wqe.summary(), shuffle);
-            self.doorbell.ring(producer);
-            return true;
-        }
-        let Some(window) = self.windows.open_known() else { return false };
-        let previous_size = self.requests.tail.last_size;
-        let producer = self.requests.push(&wqe, wqe.summary(), shuffle);
-        wqe.burst(&mut self.doorbell, window, producer, previous_size, &self.caps);
-        self.count_burst(&wqe);
-        true
-    }
-
     /// Posts one request, when none is staged, by the fastest doorbell that it can take.
+    ///
+    /// Without `MAY_CALL` nothing has to be kept on the stack, which is a third of the work. It
+    /// then returns false, having changed nothing, where it would need a call.
     #[inline(always)]
-    pub fn post_alone(
+    pub fn post_single<const MAY_CALL: bool>(
         &mut self,
         request: &Request,
         payload: Payload,
         shuffle: impl Shuffle,
-    ) -> Result<(), Refusal> {
-        self.prefetch();
+    ) -> Result<bool, Refusal> {
+        // Among many QPs both are cache misses, and a fence lies between their stores.
+        self.ring.prefetch();
+        self.doorbell.prefetch_record();
         let mut wqe = Wqe::new(request, payload, &self.caps)?;
-        let (outstanding, fits) = (self.outstanding(), self.fits_a_burst(&wqe));
-        admit(outstanding, self.admits)?;
-
-        let (mut is_idle, mut summary) = (outstanding == 0, wqe.summary());
-        if fits && self.should_consult(&wqe, outstanding) {
-            let adds_signal;
-            (is_idle, adds_signal) = self.consult_cq(outstanding, wqe.flags.comp_flg());
-            if adds_signal {
-                (wqe.flags, summary) = (wqe.flags.with_comp_flg(true), summary.with_added_signal());
-            }
+        admit(self.tail.count.wrapping_sub(self.ledger.polled.sw_cons.get()), self.admits)?;
+        let mut is_idle = false;
+        if self.fits_a_burst(&wqe) {
+            let Some(found_idle) = self.learn_if_idle::<MAY_CALL>(&mut wqe) else {
+                return Ok(false);
+            };
+            is_idle = found_idle;
         }
-        let previous_size = self.requests.tail.last_size;
-        let producer = self.requests.push(&wqe, summary, shuffle);
-        if !(fits && is_idle && self.burst(&wqe, producer, previous_size)) {
+        let previous_size = self.tail.last_size;
+        self.staging().push(&wqe, shuffle);
+        self.ledger.posted.set(self.tail.count);
+        if !(is_idle && self.burst::<MAY_CALL>(&wqe, self.tail.count, previous_size)) {
             self.ring_doorbell(|sender| (sender.why_plain(&wqe, is_idle), 1));
         }
-        Ok(())
-    }
-
-    /// Among many QPs both are cache misses, and a fence lies between their stores.
-    #[inline(always)]
-    fn prefetch(&self) {
-        self.requests.ring.prefetch();
-        self.doorbell.prefetch_record();
-    }
-
-    #[inline(always)]
-    fn outstanding(&self) -> u16 {
-        (self.requests.tail.count as u16).wrapping_sub(self.requests.ledger.completed())
+        Ok(true)
     }
 
     #[inline(always)]
@@ -190,75 +114,76 @@ impl Sender {
             }
     }
 
-    /// Whether the request could add a signal, or the CQ may show that a busy queue is idle.
+    /// Whether a CQE has shown that every request is finished. If none is on its way, this adds a
+    /// signal to `wqe`, so that the next post can find out. `None` if it needs a call.
     #[inline(always)]
-    fn should_consult(&self, wqe: &Wqe, outstanding: u16) -> bool {
-        let Tail { count, awaited, .. } = self.requests.tail;
-        !wqe.flags.comp_flg()
-            || outstanding != 0
-                && awaited == count
-                && (self.requests.ledger.finished() == count || self.cq.has_unseen())
-    }
-
-    /// Returns whether the queue is idle, and whether the next request is to add a signal.
-    #[inline(never)]
-    fn consult_cq(&mut self, outstanding: u16, is_signalled: bool) -> (bool, bool) {
-        if self.stock_doorbells {
-            return (outstanding == 0, false);
+    fn learn_if_idle<const MAY_CALL: bool>(&mut self, wqe: &mut Wqe) -> Option<bool> {
+        let (Tail { count, last_signaled, .. }, polled) = (self.tail, &self.ledger.polled);
+        let (hw_cons, wants_signal) = (polled.hw_cons.get(), wqe.signal == Signal::Nobody);
+        let (mut is_idle, mut cursor) = (hw_cons == count, None);
+        if !is_idle && is_within(last_signaled, hw_cons, count) {
+            if last_signaled != count && !wants_signal {
+                return Some(false);
+            }
+            let (has_come, next) = self.cq.find(last_signaled);
+            if !has_come {
+                self.cq.move_to(next);
+                return Some(false);
+            }
+            (is_idle, cursor) = (last_signaled == count, Some(next));
         }
-        let Tail { count, awaited, .. } = self.requests.tail;
-        let finished =
-            || self.requests.ledger.finished().max(count.wrapping_sub(outstanding.into()));
-        if finished() < awaited && self.cq.has_unseen() {
-            self.cq.look_ahead();
+        if !MAY_CALL && is_idle && !self.windows.is_known() {
+            unlikely();
+            return None;
         }
-        let finished = finished();
-        // With no other CQE on its way, an added signal's can stand for no completion of the
-        // program's, even if the NIC merges CQEs. So a reader may drop it at any time.
-        let adds_signal = !is_signalled && finished >= awaited && self.cq.lend_slot();
+        let adds_signal = wants_signal
+            && match self.cq.credit(count, polled.signals.get()) {
+                Credit::Available => true,
+                Credit::MustAsk => MAY_CALL.then(|| self.cq.ask_for_credits())?,
+                Credit::Refused => false,
+            };
         if adds_signal {
+            wqe.add_signal();
+            self.cq.use_credit();
             self.count(Count::SignalsAdded, 1);
         }
-        (finished == count, adds_signal)
+        cursor.inspect(|cursor| self.cq.move_to(*cursor));
+        Some(is_idle)
     }
 
-    /// False if no window is free.
+    /// Announces `wqe`, which is request `count` in the ring. False if no window is free.
     #[inline(always)]
-    fn burst(&mut self, wqe: &Wqe, producer: RdmaPwmVal16Data, previous_size: u8) -> bool {
-        let Some(window) = self.windows.open() else { return false };
+    fn burst<const MAY_CALL: bool>(&mut self, wqe: &Wqe, count: u16, previous_size: u8) -> bool {
+        let producer = self.producer(count);
+        let Some(window) = self.windows.open::<MAY_CALL>() else { return false };
         wqe.burst(&mut self.doorbell, window, producer, previous_size, &self.caps);
-        self.count_burst(wqe);
+        let is_inline = matches!(wqe.payload, Payload::Inline(_));
+        self.count(if is_inline { Count::Edpm } else { Count::Ldpm }, 1);
         true
-    }
-
-    #[inline(always)]
-    fn count_burst(&mut self, wqe: &Wqe) {
-        if self.is_watched {
-            unlikely();
-            let is_inline = matches!(wqe.payload, Payload::Inline(_));
-            self.count(if is_inline { Count::Edpm } else { Count::Ldpm }, 1);
-        }
     }
 
     /// `why` gives the reason for a plain doorbell, and how many sends it announces.
     #[inline(always)]
-    fn ring_doorbell(&mut self, why: impl FnOnce(&Self) -> (Count, u64)) {
-        if self.is_watched {
+    fn ring_doorbell(&mut self, why: impl FnOnce(&Self) -> (Count, u16)) {
+        self.doorbell.ring(self.producer(self.tail.count));
+        if self.tally.is_some() {
             unlikely();
-            if self.state == QueueState::Flushing {
-                return self.flush();
-            }
             let (reason, sends) = why(self);
             self.count(reason, sends);
             self.count(Count::SqDoorbells, 1);
         }
-        self.doorbell.ring(self.requests.producer(self.requests.tail.count));
     }
 
     #[inline(always)]
-    fn count(&mut self, count: Count, amount: u64) {
+    fn producer(&self, count: u16) -> RdmaPwmVal16Data {
+        RdmaPwmVal16Data { icid: self.icid, value: count.into() }
+    }
+
+    #[inline(always)]
+    fn count(&mut self, count: Count, amount: u16) {
         if let Some(tally) = &mut self.tally {
-            tally.add(count, amount);
+            unlikely();
+            tally.add(count, amount.into());
         }
     }
 
@@ -273,86 +198,66 @@ impl Sender {
             Some(_) => Count::Busy,
         }
     }
-
-    #[cold]
-    #[inline(never)]
-    fn flush(&self) {
-        cq::flush(&self.cq, self.place, &self.requests.ledger);
-    }
 }
 
 /// Lists and batches: requests are staged in the ring, and then announced together.
 impl Sender {
-    /// Writes one request to the ring, or changes nothing.
-    #[inline(always)]
-    pub fn stage(
-        &mut self,
-        request: &Request,
-        payload: Payload,
-        shuffle: impl Shuffle,
-    ) -> Result<(), Refusal> {
-        let wqe = Wqe::new(request, payload, &self.caps)?;
-        admit(self.outstanding(), self.admits)?;
-        self.requests.stage(&wqe, wqe.summary(), shuffle);
-        Ok(())
-    }
-
-    /// The same for a loop.
     #[inline(always)]
     pub fn staging(&mut self) -> Staging<'_> {
         Staging {
-            tail: self.requests.tail,
-            completed: self.requests.ledger.completed(),
+            tail: self.tail,
+            ledger: &self.ledger,
             admits: self.admits,
             caps: &self.caps,
-            entries: self.requests.ledger.items(),
-            ring: self.requests.ring.writer(),
-            home: &mut self.requests.tail,
+            entries: self.ledger.items(),
+            ring: self.ring.writer(),
+            home: &mut self.tail,
         }
     }
 
     #[inline(always)]
     pub fn mark(&self) -> Mark {
-        Mark { tail: self.requests.tail, ring_offset: self.requests.ring.offset() }
+        Mark { tail: self.tail, ring_offset: self.ring.offset() }
     }
 
     /// Forgets the requests that were staged after `mark`.
     pub(super) fn go_back_to(&mut self, mark: Mark) {
-        self.requests.tail = mark.tail;
-        self.requests.ring.seek(mark.ring_offset);
+        self.tail = mark.tail;
+        self.ring.seek(mark.ring_offset);
     }
 
-    /// Whether to end a list by [`post_with_head`](Self::post_with_head). Normally a list gets no
-    /// burst, as it needs the plain doorbell anyway.
+    /// Whether a poll has shown the queue idle. A list that starts now ends by
+    /// [`post_with_head`](Self::post_with_head) if so, and otherwise by `post_staged`.
     #[inline(always)]
-    pub fn wants_head(&self) -> bool {
-        self.stock_doorbells
+    pub fn is_idle(&self) -> bool {
+        self.ledger.polled.hw_cons.get() == self.tail.count
     }
 
     /// Posts what is staged, with one plain doorbell.
     #[inline(always)]
     pub fn post_staged(&mut self) {
-        let staged = self.requests.tail.count - self.requests.ledger.posted();
+        let staged = self.tail.count.wrapping_sub(self.ledger.posted.get());
         if staged > 0 {
-            self.requests.ledger.set_posted(self.requests.tail.count);
+            self.ledger.posted.set(self.tail.count);
             self.ring_doorbell(|_| (Count::List, staged));
         }
     }
 
-    /// Posts what was staged after `mark`, the first request by DPM if it can go that way.
-    #[cold]
+    /// Posts what was staged after `mark`, when the queue was idle: `head` by a burst if it can go
+    /// that way, and the rest with one plain doorbell.
+    #[inline(always)]
     pub fn post_with_head(&mut self, mark: Mark, head: &Request, payload: Payload) {
         let Tail { count, last_size, .. } = mark.tail;
-        let (staged, is_idle) =
-            (self.requests.tail.count - count, self.requests.ledger.completed() == count as u16);
-        self.requests.ledger.set_posted(self.requests.tail.count);
-        let wqe = Wqe::new(head, payload, &self.caps).ok().filter(|_| staged > 0 && is_idle);
-        let burst = wqe.is_some_and(|wqe| {
-            self.fits_a_burst(&wqe)
-                && self.burst(&wqe, self.requests.producer(count + 1), last_size)
-        });
-        if staged > burst.into() {
-            self.ring_doorbell(|_| (Count::List, staged - u64::from(burst)));
+        let mut staged = self.tail.count.wrapping_sub(count);
+        self.ledger.posted.set(self.tail.count);
+        if staged > 0
+            && let Ok(wqe) = Wqe::new(head, payload, &self.caps)
+            && self.fits_a_burst(&wqe)
+        {
+            staged -= u16::from(self.burst::<true>(&wqe, count.wrapping_add(1), last_size));
+        }
+        if staged > 0 {
+            self.ring_doorbell(|_| (Count::List, staged));
         }
     }
 }
@@ -360,56 +265,49 @@ impl Sender {
 /// What control verbs do.
 impl Sender {
     /// It starts closed.
-    pub(super) fn new(
-        setup: SendSetup,
-        ledger: Ledger<SendEntry>,
-        (cq, place): (Shared<CompletionQueue>, Place),
-    ) -> Self {
-        let SendSetup { ring, depth, doorbell, windows, caps, dpm, .. } = setup;
+    pub(super) fn new(setup: SendSetup, ledger: Ledger<SendEntry>, cq: LookAhead) -> Self {
+        let SendSetup { ring, depth, doorbell, windows, caps, dpm, tally, .. } = setup;
         let mut sender = Self {
-            requests: Requests { ledger, tail: Tail::default(), icid: setup.icid.into(), ring },
+            ledger,
+            tail: Tail::default(),
+            icid: setup.icid.into(),
+            ring,
             caps,
             admits: 0,
             edpm_below: 0,
             ldpm_below: 0,
-            stock_doorbells: setup.stock_doorbells,
-            is_watched: false,
+            is_loopback: false,
             doorbell,
+            tally,
             cq,
             windows,
-            place,
-            state: QueueState::Closed,
             depth,
             // The format of an XRC EDPM is not known.
             dpm: DpmLimits { edpm: dpm.edpm.filter(|_| !caps.xrc), ..dpm },
-            is_loopback: false,
-            tally: setup.tally,
         };
-        sender.doorbell.record(sender.requests.producer(0));
+        sender.restart();
+        sender.set_loopback(false);
         sender
     }
 
-    pub(super) fn record_eraser(&self) -> RecordEraser<RdmaPwmVal16Data> {
-        self.doorbell.eraser(self.requests.producer(0))
+    pub(super) fn set_open(&mut self, is_open: bool) {
+        self.admits = if is_open { self.depth } else { 0 };
     }
 
     /// EDPM does not work in loopback, between two QPs of one port.
-    pub(super) fn enter(&mut self, state: QueueState, is_loopback: bool) {
-        let below = |limit: Option<u16>| {
-            limit.filter(|_| state == QueueState::Open).map_or(0, |limit| limit.saturating_add(1))
-        };
-        (self.state, self.is_loopback, self.admits) =
-            (state, is_loopback, state.admits(self.depth));
+    pub(super) fn set_loopback(&mut self, is_loopback: bool) {
+        let below = |limit: Option<u16>| limit.map_or(0, |limit| limit.saturating_add(1));
+        self.is_loopback = is_loopback;
         self.edpm_below = below(self.dpm.edpm.filter(|_| !is_loopback));
         self.ldpm_below = below(self.dpm.ldpm);
-        self.is_watched = self.tally.is_some() || state == QueueState::Flushing;
     }
 
-    /// Starts again from nothing with `ledger`, and leaves the old one in its place.
-    pub(super) fn restart(&mut self, ledger: &mut Ledger<SendEntry>) {
-        std::mem::swap(&mut self.requests.ledger, ledger);
+    /// Starts again from nothing, as the firmware does after RESET.
+    pub(super) fn restart(&mut self) {
+        self.ledger.restart();
+        self.cq.restart();
         self.go_back_to(Mark::default());
-        self.doorbell.record(self.requests.producer(0));
+        self.doorbell.record(self.producer(0));
     }
 }
 
@@ -420,20 +318,10 @@ pub struct Mark {
     ring_offset: usize,
 }
 
-impl Tail {
-    #[inline(always)]
-    fn push(&mut self, wqe: &Wqe) {
-        (self.count, self.last_size) = (self.count + 1, wqe.size());
-        if wqe.flags.comp_flg() {
-            self.awaited = self.count;
-        }
-    }
-}
-
 /// The queue's end in registers, while requests are added to it.
 pub struct Staging<'a> {
     tail: Tail,
-    completed: u16,
+    ledger: &'a Ledger<SendEntry>,
     admits: u16,
     caps: &'a SendCaps,
     entries: Items<'a, SendEntry>,
@@ -451,12 +339,20 @@ impl Staging<'_> {
         shuffle: impl Shuffle,
     ) -> Result<(), Refusal> {
         let wqe = Wqe::new(request, payload, self.caps)?;
-        let count = self.tail.count as u16;
-        admit(count.wrapping_sub(self.completed), self.admits)?;
-        self.entries.at(count).set(wqe.wr_id, wqe.summary());
-        wqe.write_to(&mut self.ring, self.tail.last_size, shuffle);
-        self.tail.push(&wqe);
+        admit(self.tail.count.wrapping_sub(self.ledger.polled.sw_cons.get()), self.admits)?;
+        self.push(&wqe, shuffle);
         Ok(())
+    }
+
+    /// Even a burst needs the ring, which the NIC reads if it aborts one.
+    #[inline(always)]
+    fn push(&mut self, wqe: &Wqe, shuffle: impl Shuffle) {
+        let Tail { count, last_signaled, last_size } = self.tail;
+        self.entries.at(count).set(wqe.wr_id, wqe.summary(last_signaled));
+        let count = count.wrapping_add(1);
+        let last_signaled = if wqe.signal == Signal::Nobody { last_signaled } else { count };
+        self.tail = Tail { count, last_signaled, last_size: wqe.size() };
+        wqe.write_to(&mut self.ring, last_size, shuffle);
     }
 }
 
@@ -464,7 +360,8 @@ impl Drop for Staging<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         // Field by field, or the padding is carried through the loop too.
-        let Tail { count, awaited, last_size } = self.tail;
-        (self.home.count, self.home.awaited, self.home.last_size) = (count, awaited, last_size);
+        let Tail { count, last_signaled, last_size } = self.tail;
+        (self.home.count, self.home.last_signaled, self.home.last_size) =
+            (count, last_signaled, last_size);
     }
 }

@@ -4,14 +4,14 @@ use qedr_hsi::{MAX_SGES, RdmaSrqProducers, RdmaSrqSge, RdmaSrqWqeHeader};
 use rdma_core_sys::verbs::ibv_sge;
 use zerocopy::transmute;
 
-use super::cq::{CompletionQueue, Handle, Membership, Queue};
-use super::ledger::{SrqCounts, SrqUser};
+use super::cq::{CompletionQueue, CqBinding};
+use super::ledger::SrqCounts;
 use super::receive::{Receives, StageReceive};
 use super::request::refuse;
 use crate::error::{self, Refusal};
 use crate::hw::cpu::atomic::Ordering::{Acquire, Release};
 use crate::hw::heap::Shared;
-use crate::hw::lock::{Lock, Users};
+use crate::hw::lock::{Lock, LockMode};
 use crate::hw::pages::Pages;
 use crate::hw::ring::{Ring, RingWriter};
 use crate::hw::srq_producers::SrqProducers;
@@ -47,11 +47,11 @@ pub struct SharedReceiveQueue {
     pub(super) counts: Shared<SrqCounts>,
     pub depth: u16,
     /// An XRC SRQ has a CQ of its own.
-    xrc: Option<Membership>,
+    xrc: Option<CqBinding>,
 }
 
 impl SharedReceiveQueue {
-    pub fn new(depth: u16, users: Users) -> error::Result<Self> {
+    pub fn new(depth: u16, mode: LockMode) -> error::Result<Self> {
         let counts = Shared::new(SrqCounts::default())?;
         let receiver = SrqReceiver {
             tail: Tail::default(),
@@ -60,14 +60,12 @@ impl SharedReceiveQueue {
             ring: Ring::new(depth, 1 + MAX_SGES)?,
             producers: SrqProducers::new()?,
         };
-        Ok(Self { receiver: Lock::new(receiver, users), counts, depth, xrc: None })
+        Ok(Self { receiver: Lock::new(receiver, mode), counts, depth, xrc: None })
     }
 
     /// Lets XRC CQEs in `cq` name this SRQ by `id`.
     pub fn complete_in(&mut self, cq: &Shared<CompletionQueue>, id: u16) -> error::Result<()> {
-        let user = SrqUser::of(&self.counts)?;
-        let membership = self.xrc.insert(Membership::new(cq, Some(id))?);
-        membership.set_queue(Handle::default(), 0, Queue::Srq(user));
+        self.xrc = Some(CqBinding::for_xrc_srq(cq, id, &self.counts)?);
         Ok(())
     }
 }

@@ -6,7 +6,7 @@ use rdma_core_sys::verbs::*;
 use zerocopy::transmute;
 
 use super::inline::{self, partial_word};
-use super::ledger::Summary;
+use super::ledger::{Signal, Summary};
 use super::request::{Opcode, Operation, Payload, Request, refuse};
 use crate::error::Refusal;
 use crate::hw::doorbell::{Burst, Doorbell};
@@ -37,7 +37,8 @@ pub struct Wqe<'a> {
     pub payload: Payload<'a>,
     /// Bytes in the payload.
     pub length: u32,
-    pub flags: RdmaSqWqeFlags,
+    flags: RdmaSqWqeFlags,
+    pub signal: Signal,
     remote_srq: u32,
 }
 
@@ -83,12 +84,14 @@ impl<'a> Wqe<'a> {
         let implied = RdmaSqWqeFlags::default()
             .with_comp_flg(caps.sq_sig_all)
             .with_inline_flg(matches!(payload, Payload::Inline([_, ..])));
+        let flags = RdmaSqWqeFlags::from_bits(asked.unwrap_or_default().bits() | implied.bits());
         Ok(Self {
             wr_id: request.wr_id,
             operation,
             payload,
             length: length as u32,
-            flags: RdmaSqWqeFlags::from_bits(asked.unwrap_or_default().bits() | implied.bits()),
+            flags,
+            signal: if flags.comp_flg() { Signal::Program } else { Signal::Nobody },
             remote_srq: if caps.xrc { request.remote_srq } else { 0 },
         })
     }
@@ -109,8 +112,13 @@ impl<'a> Wqe<'a> {
     }
 
     #[inline(always)]
-    pub fn summary(&self) -> Summary {
-        Summary::new(self.message_length(), self.opcodes().1, self.flags)
+    pub fn add_signal(&mut self) {
+        (self.flags, self.signal) = (self.flags.with_comp_flg(true), Signal::Added);
+    }
+
+    #[inline(always)]
+    pub fn summary(&self, last_signaled: u16) -> Summary {
+        Summary::new(self.message_length(), self.opcodes().1, self.signal, last_signaled)
     }
 
     /// What the WQE calls the opcode, and what its completion does.

@@ -7,7 +7,7 @@ use rdma_core_sys::verbs::{ibv_ah, ibv_ah_attr};
 
 use super::context::OpenContext;
 use super::domain::{Domain, Pd};
-use super::object::{Blank, Body, Doomed, Object};
+use super::object::{Blank, Body, Object, Owned};
 use super::outcome::{NULL_ARGUMENT, created, status};
 use crate::error::{Error, require};
 use crate::hw::heap::Shared;
@@ -16,7 +16,8 @@ pub struct Ah {
     _domain: Shared<Domain>,
 }
 
-impl Body for Ah {
+// SAFETY: the header is C data that starts as the public struct, with its context.
+unsafe impl Body for Ah {
     type Header = ibv_ah;
     type Public = ibv_ah;
 }
@@ -39,6 +40,6 @@ pub extern "C" fn create_ah(pd: Object<Pd>, path: Option<&ibv_ah_attr>) -> *mut 
     })
 }
 
-pub extern "C" fn destroy_ah(ah: Doomed<Ah>) -> c_int {
+pub extern "C" fn destroy_ah(ah: Owned<Ah>) -> c_int {
     status("ibv_destroy_ah", || ah.destroy(|_| Ok(())))
 }

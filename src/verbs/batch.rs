@@ -11,39 +11,30 @@ use super::outcome::refused;
 use super::queues::Qp;
 use super::work_request::{SGE_LIMIT, array};
 use crate::error::Refusal;
-use crate::hw::lock::Guard;
+use crate::hw::lock::{Lock, Resumed};
 use crate::hw::shuffle::Shuffle;
-use crate::queue::batch::{Batch, Draft};
+use crate::queue::batch::{Draft, Poster};
 use crate::queue::request::{Operation, Remote, Request, refuse};
-use crate::queue::send::Sender;
-use crate::queue::send_queue::{Poster, SendQueue};
 
 /// A QP, as the calls after `ibv_wr_start` receive it.
 ///
 /// The man page has them made only by whoever started the batch. So if the send queue's lock is
-/// parked, it is the caller's. If it is not, they do nothing.
+/// open, it is the caller's. If it is not, they do nothing.
 #[repr(transparent)]
 pub struct OpenBatch<'a>(Object<'a, Qp>);
 
-impl<'a> OpenBatch<'a> {
+impl OpenBatch<'_> {
+    /// As [`resume`](Self::resume), if that needs no call.
     #[inline(always)]
-    fn poster(&mut self) -> Option<(&'a SendQueue, &mut Poster)> {
-        let queue = &self.0.body().pair().ok()?.send;
-        // SAFETY: the lock is this caller's, and the reference borrows its only `OpenBatch`.
-        Some((queue, unsafe { queue.poster.parked() }?))
+    fn try_resume(&mut self) -> Option<Resumed<'_, Poster>> {
+        // SAFETY: an open lock is this caller's, and the result borrows its only `OpenBatch`.
+        unsafe { self.0.body().pair().ok()?.send.try_resume() }
     }
 
     #[inline(always)]
-    fn batch(&mut self) -> Option<(&mut Batch, &mut Sender)> {
-        self.poster()?.1.batch()
-    }
-
-    /// Follows what control verbs have done since the batch started.
-    #[inline(always)]
-    fn catch_up(&mut self) {
-        if let Some((queue, poster)) = self.poster() {
-            queue.catch_up(poster);
-        }
+    fn resume(&mut self) -> Option<Resumed<'_, Poster>> {
+        // SAFETY: an open lock is this caller's, and the result borrows its only `OpenBatch`.
+        unsafe { self.0.body().pair().ok()?.send.resume() }
     }
 
     #[inline(always)]
@@ -52,14 +43,8 @@ impl<'a> OpenBatch<'a> {
     }
 
     #[inline(always)]
-    fn end(self) -> Option<Guard<'a, Poster>> {
-        // SAFETY: the lock is this caller's, which gives up its `OpenBatch` for the guard.
-        unsafe { self.0.body().pair().ok()?.send.poster.unpark() }
-    }
-
-    #[inline(always)]
     fn edit(mut self, change: impl FnOnce(&mut Draft) -> Result<(), Refusal>) {
-        if let Some((batch, sender)) = self.batch() {
+        if let Some((batch, sender)) = self.resume().as_deref_mut().and_then(Poster::batch) {
             batch.edit(sender, change);
         }
     }
@@ -68,21 +53,22 @@ impl<'a> OpenBatch<'a> {
     #[inline(always)]
     fn try_add(&mut self, operation: Operation) -> bool {
         let qp = self.0;
-        let Some((queue, poster)) = self.poster() else { return true };
-        let Some((batch, sender)) = poster.batch() else { return true };
-        let has_way = !queue.has_orders() && batch.try_make_way(sender, operation.opcode());
+        let Some(mut poster) = self.try_resume() else { return false };
+        let Some((batch, sender)) = poster.batch() else { return false };
+        let has_way = batch.try_make_way(sender, operation.opcode());
         if has_way {
             batch.add(request(qp, operation));
         }
         has_way
     }
 
+    /// A RESET between the two steps fails the batch, which then ignores its draft.
     #[inline(always)]
     fn add<V: Variant>(mut self, operation: Operation) {
         // SAFETY: `install` is given only a variant that this CPU can run.
         unsafe { V::STAGE_LATEST(self.again()) };
         let request = request(self.0, operation);
-        if let Some((batch, _)) = self.batch() {
+        if let Some((batch, _)) = self.resume().as_deref_mut().and_then(Poster::batch) {
             batch.add(request);
         }
     }
@@ -135,48 +121,40 @@ pub(super) fn install<V: Variant>(qp: &mut ibv_qp_ex) {
 }
 
 extern "C" fn start(qp: Object<Qp>) {
+    #[cold]
+    #[inline(never)]
+    extern "C" fn after_waiting(lock: &Lock<Poster>) {
+        drop(lock.lock().keep_open());
+    }
     let Ok(pair) = qp.pair() else { return };
-    match pair.send.poster.lock_unless_mine() {
-        Some(poster) => poster.park(),
-        None => OpenBatch(qp).edit(|_| refuse(Refusal::OutOfOrder)),
+    match pair.send.try_lock() {
+        Some(poster) => drop(poster.keep_open()),
+        None => after_waiting(&pair.send),
     }
 }
 
 #[inline(always)]
 pub(super) fn stage_latest(mut open: OpenBatch, shuffle: impl Shuffle) {
-    open.catch_up();
-    if let Some((batch, sender)) = open.batch() {
+    if let Some((batch, sender)) = open.resume().as_deref_mut().and_then(Poster::batch) {
         batch.stage_latest(sender, shuffle);
     }
 }
 
-/// Ends a batch of one request, if that needs no call. Otherwise it is given back.
+/// Ends a batch of one request, if that needs no call. False if it did nothing.
 #[inline(always)]
-pub(super) fn try_complete(mut open: OpenBatch, shuffle: impl Shuffle) -> Result<(), OpenBatch> {
-    if let Some((queue, poster)) = open.poster()
-        && !queue.has_orders()
-        && let Some((batch, sender)) = poster.batch()
-        && batch.try_complete(sender, shuffle)
-    {
-        drop(open.end());
-        return Ok(());
+pub(super) fn try_complete(open: &mut OpenBatch, shuffle: impl Shuffle) -> bool {
+    let Some(mut poster) = open.try_resume() else { return false };
+    let Some((batch, sender)) = poster.batch() else { return false };
+    let is_posted = batch.try_complete(sender, shuffle);
+    if is_posted {
+        drop(poster.close());
     }
-    Err(open)
+    is_posted
 }
 
 #[inline(always)]
-pub(super) fn complete(
-    mut open: OpenBatch,
-    shuffle: impl Shuffle,
-    stage_latest: impl FnOnce(OpenBatch),
-) -> c_int {
-    open.catch_up();
-    if let Some((batch, _)) = open.batch()
-        && batch.is_list()
-    {
-        stage_latest(open.again());
-    }
-    let outcome = match open.end().as_deref_mut().and_then(Poster::batch) {
+pub(super) fn complete(mut open: OpenBatch, shuffle: impl Shuffle) -> c_int {
+    let outcome = match open.resume().map(Resumed::close).as_deref_mut().and_then(Poster::batch) {
         Some((batch, sender)) => batch.complete(sender, shuffle),
         None => refuse(Refusal::OutOfOrder),
     };
@@ -184,8 +162,8 @@ pub(super) fn complete(
 }
 
 extern "C" fn abort(mut open: OpenBatch) {
-    open.catch_up();
-    if let Some((batch, sender)) = open.end().as_deref_mut().and_then(Poster::batch) {
+    let mut poster = open.resume().map(Resumed::close);
+    if let Some((batch, sender)) = poster.as_deref_mut().and_then(Poster::batch) {
         batch.abort(sender);
     }
 }
@@ -223,8 +201,20 @@ fn big_endian(immediate: u32) -> Be32 {
     zerocopy::transmute!(immediate)
 }
 
-extern "C" fn set_sge(batch: OpenBatch, lkey: u32, addr: u64, length: u32) {
-    batch.edit(|draft| draft.set_sges(&[ibv_sge { addr, length, lkey }]));
+extern "C" fn set_sge(mut batch: OpenBatch, lkey: u32, addr: u64, length: u32) {
+    #[cold]
+    #[inline(never)]
+    extern "C" fn after_any(batch: OpenBatch, lkey: u32, addr: u64, length: u32) {
+        batch.edit(|draft| draft.set_sges(&[ibv_sge { addr, length, lkey }]));
+    }
+    let set = |draft: &mut Draft| draft.set_sges(&[ibv_sge { addr, length, lkey }]);
+    let mut poster = batch.try_resume();
+    let draft = poster.as_deref_mut().and_then(|poster| poster.batch()?.0.draft());
+    let is_set = draft.is_some_and(|draft| set(draft).is_ok());
+    drop(poster);
+    if !is_set {
+        after_any(batch, lkey, addr, length);
+    }
 }
 
 unsafe extern "C" fn set_sge_list(batch: OpenBatch, count: usize, list: *const ibv_sge) {

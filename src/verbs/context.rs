@@ -19,9 +19,9 @@ use rdma_core_sys::verbs::*;
 use super::kernel::{Library, command, library, outcome};
 use super::log::{self, Level};
 use super::object::{Body, Object};
-use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, created, only_known, status};
+use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, contain, only_known, refused, status};
 use super::settings::Settings;
-use super::stats;
+use super::{cancellation, raw_command, stats};
 use crate::error::{Error, Result, require};
 use crate::hw::doorbell::{Doorbell, Register, TRANSFER_BYTES, Word};
 use crate::hw::heap::{Shared, try_box};
@@ -35,7 +35,7 @@ use crate::queue::send::DpmLimits;
 const MAX_CQ_DEPTH: u32 = 65535 * 128 - 1;
 
 pub struct Context {
-    device: RawFd,
+    pub(super) device: RawFd,
     name: Name,
     pub page: Shared<DoorbellPage>,
     pub iwarp: bool,
@@ -166,7 +166,8 @@ pub unsafe extern "C" fn alloc_context(
     fd: c_int,
     _: *mut c_void,
 ) -> *mut c_void {
-    created("ibv_open_device", || {
+    // Not `created`: a cancellation here would leak the descriptor.
+    let opened = contain(|| {
         let library = library()?;
         let (functions, offset) = (&library.functions, library.context_offset);
         let size = offset + size_of::<ibv_context>() + size_of::<*mut Context>();
@@ -182,7 +183,8 @@ pub unsafe extern "C" fn alloc_context(
             (functions.verbs_set_ops)(start, library.ops.as_ptr().cast());
             Ok(start)
         }
-    })
+    });
+    opened.inspect_err(|error| _ = refused("ibv_open_device", *error)).unwrap_or(ptr::null_mut())
 }
 
 /// # Safety
@@ -212,6 +214,9 @@ unsafe fn open(
     let name = device.name.map(|letter| letter.to_ne_bytes()[0]);
     let iwarp = device.node_type == IBV_NODE_RNIC;
     let context = Context::new(fd, name, iwarp, &response.driver, settings)?;
+    if raw_command::lacks_ioctls(fd) {
+        cancellation::note_that_commands_are_writes();
+    }
     // A process has counts from now on, even if it never makes a queue.
     context.counts();
     let offered = |limit: Option<u16>| if limit.is_some() { "on" } else { "off" };
@@ -239,7 +244,8 @@ unsafe fn release(library: &Library, start: *mut c_void) {
 /// # Safety
 /// The context is not used again.
 pub unsafe extern "C" fn free_context(context: OpenContext) {
-    status("ibv_close_device", || {
+    // Not `status`: a device that is half closed cannot be closed again.
+    let _ = contain(|| {
         let library = library()?;
         // SAFETY: this undoes `alloc_context`, once.
         unsafe {

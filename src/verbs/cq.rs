@@ -1,22 +1,23 @@
 //! Creating, resizing and destroying CQs.
 
+mod rings;
+
 use std::ffi::c_int;
 
-use rdma_core_sys::kernel::*;
-use rdma_core_sys::provider::{Command, Response};
 use rdma_core_sys::verbs::*;
 
+pub(super) use self::rings::ring_header;
+use self::rings::{create_ring, destroy_rings};
 use super::context::{Context, OpenContext};
 use super::domain::Pd;
-use super::kernel::command;
-use super::object::{Blank, Doomed, Object};
+use super::object::{Blank, Object, Owned};
 use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, created, only_known, status};
-use super::queues::Cq;
-use super::{poll, variants};
+use super::poll;
+use super::queues::{Cq, RingSettings};
 use crate::error::{Error, Result, require};
-use crate::hw::cq_ring::CqRing;
+use crate::hw::lock::LockMode;
 use crate::queue::counts::Tally;
-use crate::queue::cq::{CompletionQueue, CqSetup, LEAST_SPARE, MOST_SPARE};
+use crate::queue::growth::Rings;
 
 /// The fields that a plain `ibv_wc` has.
 const READABLE: u32 = IBV_WC_EX_WITH_BYTE_LEN
@@ -27,99 +28,65 @@ const READABLE: u32 = IBV_WC_EX_WITH_BYTE_LEN
     | IBV_WC_EX_WITH_SL
     | IBV_WC_EX_WITH_DLID_PATH_BITS;
 
-struct Wanted<'a> {
-    depth: u32,
-    channel: Option<&'a mut ibv_comp_channel>,
-    vector: c_int,
-    single_threaded: bool,
-    parent_domain: Option<Object<'a, Pd>>,
-}
-
-pub extern "C" fn create_cq(
+/// # Safety
+/// `channel` is NULL, or outlives the CQ.
+pub unsafe extern "C" fn create_cq(
     context: OpenContext,
     depth: c_int,
-    channel: Option<&mut ibv_comp_channel>,
+    channel: *mut ibv_comp_channel,
     vector: c_int,
 ) -> *mut ibv_cq {
-    let depth = depth as u32;
-    let wanted = Wanted { depth, channel, vector, single_threaded: false, parent_domain: None };
-    created("ibv_create_cq", || create(context, wanted))
+    created("ibv_create_cq", || {
+        let settings = RingSettings { channel, vector, pollers: LockMode::any_thread() };
+        // SAFETY: the caller vouches for the channel.
+        unsafe { create(context, depth as u32, settings, None) }
+    })
 }
 
 /// # Safety
-/// `theirs` is NULL, or reaches to the last field that its mask names, and names live objects.
+/// `theirs` is NULL, or reaches to the last field that its mask names, and names objects that
+/// outlive the CQ. If it asks for a single-threaded CQ, the CQ's polls take turns.
 pub unsafe extern "C" fn create_cq_ex(
     context: OpenContext,
     theirs: *const ibv_cq_init_attr_ex,
 ) -> *mut ibv_cq {
-    created("ibv_create_cq_ex", || {
+    // SAFETY: the fields after the mask are read only if it names them. The rest is the caller's.
+    created("ibv_create_cq_ex", || unsafe {
         require(!theirs.is_null(), NULL_ARGUMENT)?;
-        // SAFETY: the fields after the mask are read only if it names them.
-        let wanted = unsafe {
-            let mask = (*theirs).comp_mask;
-            only_known(mask, IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD, UNKNOWN_MASK)?;
-            only_known((*theirs).wc_flags, READABLE, "timestamps or other fields that CQEs lack")?;
-            let flags = if mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 { (*theirs).flags } else { 0 };
-            only_known(flags, IBV_CREATE_CQ_ATTR_SINGLE_THREADED, "unsupported CQ flags")?;
-            let domain = (mask & IBV_CQ_INIT_ATTR_MASK_PD != 0)
-                .then(|| Object::named((*theirs).parent_domain, context.raw()));
-            Wanted {
-                depth: (*theirs).cqe,
-                channel: (*theirs).channel.as_mut(),
-                vector: (*theirs).comp_vector as c_int,
-                single_threaded: flags != 0,
-                parent_domain: domain.transpose()?,
-            }
+        let mask = (*theirs).comp_mask;
+        only_known(mask, IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD, UNKNOWN_MASK)?;
+        only_known((*theirs).wc_flags, READABLE, "timestamps or other fields that CQEs lack")?;
+        let flags = if mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 { (*theirs).flags } else { 0 };
+        only_known(flags, IBV_CREATE_CQ_ATTR_SINGLE_THREADED, "unsupported CQ flags")?;
+        let domain = (mask & IBV_CQ_INIT_ATTR_MASK_PD != 0)
+            .then(|| Object::<Pd>::named((*theirs).parent_domain, context.raw()))
+            .transpose()?;
+        require(domain.is_none_or(|pd| pd.0.is_parent()), Error::invalid("not a parent domain"))?;
+        let pollers = match flags {
+            0 => domain.map_or(LockMode::any_thread(), |pd| pd.0.lock_mode()).extended(),
+            _ => LockMode::one_thread_at_a_time(),
         };
-        create(context, wanted)
+        let (channel, vector) = ((*theirs).channel, (*theirs).comp_vector as c_int);
+        create(context, (*theirs).cqe, RingSettings { channel, vector, pollers }, domain)
     })
 }
 
-fn create(context: OpenContext, wanted: Wanted) -> Result<*mut ibv_cq> {
-    let domain = wanted.parent_domain.map(|pd| pd.0.clone());
-    let is_parent = domain.as_ref().is_none_or(|domain| domain.is_parent());
-    require(is_parent, Error::invalid("not a parent domain"))?;
-    let (depth, stock_doorbells) =
-        (checked_depth(&context, wanted.depth)?, context.stock_doorbells);
-    let most_spare = if stock_doorbells { 0 } else { MOST_SPARE.min(context.max_cqe - depth) };
-    let ring = CqRing::new(depth + most_spare.min(LEAST_SPARE) + 1)?;
-    let spare = most_spare.min(ring.slots() - 1 - depth);
-
-    let mut blank = Blank::<Cq>::new()?;
-    let mut command = Command::<ib_uverbs_create_cq, qedr_create_cq_ureq>::default();
-    let mut response = Response::<ib_uverbs_create_cq_resp, qedr_create_cq_uresp>::default();
-    command.driver =
-        qedr_create_cq_ureq { addr: ring.pages().address(), len: ring.pages().bytes() as u64 };
-    let channel = wanted.channel.map_or(std::ptr::null_mut(), std::ptr::from_mut);
-    let (cq, cqe, vector) = (blank.public(), (depth + spare) as c_int, wanted.vector);
-    // SAFETY: the context is open, the channel NULL or live, and the header blank.
-    unsafe {
-        command!(ibv_cmd_create_cq(context.raw(), cqe, channel, vector, cq; command, response))
-    }?;
-
-    let qedr_create_cq_uresp { db_offset, db_rec_addr, icid, .. } = response.driver;
-    let pollers = variants::users(domain.as_deref(), wanted.single_threaded);
-    let queue = context.doorbell(db_offset, db_rec_addr).and_then(|doorbell| {
-        let tally = Tally::for_cq(context.counts());
-        CompletionQueue::new(CqSetup {
-            ring,
-            spare,
-            icid,
-            doorbell,
-            stock_doorbells,
-            pollers,
-            tally,
-        })
-    });
-    match queue {
-        Ok(queue) => {
-            blank.header().cqe = queue.depth() as c_int;
-            poll::install(blank.header());
-            Ok(blank.finish(Cq { queue, domain }))
-        }
-        // SAFETY: the kernel has just filled the header.
-        Err(error) => unsafe { command!(ibv_cmd_destroy_cq(cq)) }.and(Err(error)),
-    }
+/// # Safety
+/// The channel in `settings` is NULL, or outlives the CQ.
+unsafe fn create(
+    context: OpenContext,
+    depth: u32,
+    settings: RingSettings,
+    domain: Option<Object<Pd>>,
+) -> Result<*mut ibv_cq> {
+    let (depth, mut blank) = (checked_depth(&context, depth)?, Blank::<Cq>::new()?);
+    let (header, tally) = (blank.public(), Tally::for_cq(context.counts()));
+    // SAFETY: the header is blank, and the caller vouches for the channel.
+    let rings = unsafe { create_ring(context, header, depth, settings, tally, Rings::new) }?;
+    (blank.header().handle, blank.header().cqe) =
+        (rings.first.handle, rings.first.queue.depth() as c_int);
+    poll::install(blank.header());
+    Ok(blank.finish(Cq::new(rings, settings, domain.map(|pd| pd.0.clone()))))
 }
 
 fn checked_depth(context: &Context, depth: u32) -> Result<u32> {
@@ -129,15 +96,19 @@ fn checked_depth(context: &Context, depth: u32) -> Result<u32> {
 
 pub extern "C" fn resize_cq(cq: Object<Cq>, depth: c_int) -> c_int {
     status("ibv_resize_cq", || {
-        cq.not_inherited()?.queue.resize(checked_depth(&OpenContext::of(cq), depth as u32)?)?;
-        // SAFETY: the header is live, and this verb is the one that writes the field.
-        unsafe { (*cq.header()).cqe = cq.queue.depth() as c_int };
-        Ok(())
+        let context = OpenContext::of(cq.not_inherited()?);
+        let create = |depth| {
+            let tally = Tally::for_added_ring(context.counts());
+            // SAFETY: the CQ is live, its channel outlives it, and resizes take turns.
+            unsafe { create_ring(context, cq.public(), depth, cq.settings, tally, Ok) }
+        };
+        // SAFETY: the header is live, and only a resize writes the field.
+        let show = |depth| unsafe { (*cq.header()).cqe = depth as c_int };
+        cq.rings.resize((checked_depth(&context, depth as u32)?, context.max_cqe), create, show)
     })
 }
 
-pub extern "C" fn destroy_cq(cq: Doomed<Cq>) -> c_int {
-    // SAFETY: the header is live, and `ibv_cmd_create_cq` filled it.
-    let release = |cq: Object<Cq>| unsafe { command!(ibv_cmd_destroy_cq(cq.public())) };
-    status("ibv_destroy_cq", || cq.destroy(release))
+pub extern "C" fn destroy_cq(cq: Owned<Cq>) -> c_int {
+    // SAFETY: the CQ is freed if this succeeds.
+    status("ibv_destroy_cq", || cq.destroy(|cq| unsafe { destroy_rings(cq) }))
 }

@@ -10,11 +10,12 @@ use rdma_core_sys::verbs::*;
 
 use super::context::OpenContext;
 use super::kernel::command;
-use super::object::{Blank, Body, Doomed, Object};
+use super::object::{Blank, Body, Object, Owned};
 use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, created, only_known, status};
 use crate::error::{Error, Result, require};
 use crate::hw::heap::Shared;
-use crate::hw::window::ReservedWindow;
+use crate::hw::lock::LockMode;
+use crate::hw::window::{DoorbellPage, ReservedWindow, Windows};
 
 /// It stays in use while anything but its [`Pd`] owns it.
 #[derive(Default)]
@@ -25,6 +26,7 @@ pub struct Domain {
 }
 
 struct ThreadDomain {
+    mode: LockMode,
     /// `None` if there was none to spare. Its QPs then use a common window when one is free.
     window: Option<Shared<ReservedWindow>>,
 }
@@ -34,32 +36,40 @@ impl Domain {
         self.inner.is_some()
     }
 
-    pub fn has_thread_domain(&self) -> bool {
-        self.thread.is_some()
+    /// Who may use the queues that are made in it.
+    pub(super) fn lock_mode(&self) -> LockMode {
+        self.thread.as_ref().map_or(LockMode::any_thread(), |thread| thread.mode)
     }
 
-    pub fn window(&self) -> Option<Shared<ReservedWindow>> {
-        self.thread.as_ref()?.window.clone()
+    pub(super) fn windows(&self, page: &Shared<DoorbellPage>) -> Windows {
+        match self.thread.as_ref().and_then(|thread| thread.window.as_ref()) {
+            // SAFETY: only the QPs of one thread domain get its window, and their posts take turns.
+            Some(window) => unsafe { Windows::reserved(window) },
+            None => Windows::common(page),
+        }
     }
 }
 
 pub struct Pd(pub Shared<Domain>);
 
-impl Body for Pd {
+// SAFETY: the header is C data that starts as the public struct, with its context.
+unsafe impl Body for Pd {
     type Header = ibv_pd;
     type Public = ibv_pd;
 }
 
 pub struct Td(Shared<ThreadDomain>);
 
-impl Body for Td {
+// SAFETY: the header is C data that starts as the public struct, with its context.
+unsafe impl Body for Td {
     type Header = ibv_td;
     type Public = ibv_td;
 }
 
 pub struct Xrcd;
 
-impl Body for Xrcd {
+// SAFETY: the header is C data that starts as the public struct, with its context.
+unsafe impl Body for Xrcd {
     type Header = provider::Xrcd;
     type Public = ibv_xrcd;
 }
@@ -105,7 +115,7 @@ pub unsafe extern "C" fn alloc_parent_domain(
     })
 }
 
-pub extern "C" fn dealloc_pd(pd: Doomed<Pd>) -> c_int {
+pub extern "C" fn dealloc_pd(pd: Owned<Pd>) -> c_int {
     let release = |pd: Object<Pd>| {
         require_unused(&pd.0)?;
         // SAFETY: the header is live, and `ibv_cmd_alloc_pd` filled it unless it is a parent's.
@@ -114,7 +124,9 @@ pub extern "C" fn dealloc_pd(pd: Doomed<Pd>) -> c_int {
     status("ibv_dealloc_pd", || pd.destroy(release))
 }
 
-pub extern "C" fn alloc_td(
+/// # Safety
+/// Posts and polls on the objects of the thread domain take turns.
+pub unsafe extern "C" fn alloc_td(
     context: OpenContext,
     attributes: Option<&ibv_td_init_attr>,
 ) -> *mut ibv_td {
@@ -123,11 +135,13 @@ pub extern "C" fn alloc_td(
         let mut blank = Blank::<Td>::new()?;
         blank.header().context = context.raw();
         let window = ReservedWindow::new(&context.page).map(Shared::new).transpose()?;
-        Shared::new(ThreadDomain { window }).map(|domain| blank.finish(Td(domain)))
+        // SAFETY: that is the caller's promise.
+        let mode = unsafe { LockMode::one_thread_at_a_time() };
+        Shared::new(ThreadDomain { mode, window }).map(|domain| blank.finish(Td(domain)))
     })
 }
 
-pub extern "C" fn dealloc_td(td: Doomed<Td>) -> c_int {
+pub extern "C" fn dealloc_td(td: Owned<Td>) -> c_int {
     status("ibv_dealloc_td", || td.destroy(|td| require_unused(&td.0)))
 }
 
@@ -149,7 +163,7 @@ pub extern "C" fn open_xrcd(
     })
 }
 
-pub extern "C" fn close_xrcd(xrcd: Doomed<Xrcd>) -> c_int {
+pub extern "C" fn close_xrcd(xrcd: Owned<Xrcd>) -> c_int {
     // SAFETY: the header is live, and `ibv_cmd_open_xrcd` filled it.
     let release = |xrcd: Object<Xrcd>| unsafe { command!(ibv_cmd_close_xrcd(xrcd.header())) };
     status("ibv_close_xrcd", || xrcd.destroy(release))

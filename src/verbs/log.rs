@@ -6,6 +6,7 @@ use std::fmt;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::OnceLock;
 
+use super::cancellation;
 use super::environment::{open_to_append, untrusted_variable, write_line};
 
 /// The values of `VERBS_LOG_LEVEL` at which messages start to appear.
@@ -45,5 +46,5 @@ pub fn complain(message: fmt::Arguments) {
 
 fn emit(file: Option<&OwnedFd>, message: fmt::Arguments) {
     let file = file.map_or(libc::STDERR_FILENO, AsRawFd::as_raw_fd);
-    let _ = write_line(file, format_args!("qedr-rs: {message}"));
+    let _ = cancellation::postponed(|| write_line(file, format_args!("qedr-rs: {message}")));
 }

@@ -6,11 +6,12 @@
 
 pub mod address_handle;
 pub mod batch;
+mod cancellation;
 pub mod context;
 pub mod cq;
 pub mod domain;
 mod environment;
-pub mod kernel;
+pub(crate) mod kernel;
 pub mod log;
 pub mod object;
 pub mod outcome;
@@ -20,6 +21,7 @@ mod post_send;
 pub mod qp;
 pub mod qp_create;
 pub mod queues;
+mod raw_command;
 pub mod region;
 mod settings;
 pub mod srq;

@@ -26,10 +26,13 @@ pub extern "C" fn count_fork() {
 }
 
 /// Our part of an object.
-pub trait Body: Sized {
-    /// What libibverbs sees. Zeros are a valid one.
+///
+/// # Safety
+/// Zeros are a valid `Header`. It starts with a `Public`, which starts with its context.
+pub unsafe trait Body: Sized {
+    /// What libibverbs sees.
     type Header;
-    /// The start of the header, which is what programs hold a pointer to. It starts with its context.
+    /// What programs hold a pointer to.
     type Public;
 }
 
@@ -115,9 +118,9 @@ impl<B: Body> Deref for Object<'_, B> {
 
 /// The argument of a verb that destroys it. If that succeeds, the program does not use it again.
 #[repr(transparent)]
-pub struct Doomed<'a, B: Body>(Object<'a, B>);
+pub struct Owned<'a, B: Body>(Object<'a, B>);
 
-impl<B: Body> Doomed<'_, B> {
+impl<B: Body> Owned<'_, B> {
     /// Frees the object, unless `release` fails.
     pub fn destroy(self, release: impl FnOnce(Object<B>) -> Result<()>) -> Result<()> {
         release(self.0.not_inherited()?)?;

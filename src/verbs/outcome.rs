@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use super::cancellation;
 use super::log::{self, Level};
 use crate::error::{Error, Result, require};
 
@@ -27,18 +28,21 @@ pub fn set_errno(errno: c_int) {
     unsafe { *libc::__errno_location() = errno };
 }
 
+/// Keeps panics inside `work`, and `pthread_cancel` out of it.
 pub fn contain<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let bug = Error { errno: libc::EIO, reason: "internal error" };
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(bug))
+    cancellation::postponed(|| catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(bug)))
 }
 
 /// Runs a control verb that returns 0 or an errno.
 pub fn status(verb: &str, work: impl FnOnce() -> Result<()>) -> c_int {
+    cancellation::point();
     contain(work).map_or_else(|error| refused(verb, error), |()| 0)
 }
 
 /// Runs a control verb that returns an object, or NULL and `errno`.
 pub fn created<T>(verb: &str, work: impl FnOnce() -> Result<*mut T>) -> *mut T {
+    cancellation::point();
     contain(work).unwrap_or_else(|error| {
         refused(verb, error);
         std::ptr::null_mut()

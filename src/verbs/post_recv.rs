@@ -1,7 +1,7 @@
 //! `ibv_post_recv` and `ibv_post_srq_recv`.
 
 use std::ffi::c_int;
-use std::slice;
+use std::{ptr, slice};
 
 use super::object::Object;
 use super::queues::{Qp, Srq};
@@ -16,18 +16,22 @@ fn receiver(qp: &Qp) -> Option<&Lock<Receiver>> {
     qp.pair().ok()?.receive.as_ref()
 }
 
-/// A lone receive with one SGE needs no loop, and so no registers saved. A refusal changes
-/// nothing, so the general path can meet it again and report it.
+/// A single receive with one SGE needs no loop and no call, and so no registers saved. A refusal
+/// changes nothing, so the general path can meet it again and report it.
+#[inline(always)]
+fn try_post_single(queue: Option<&Lock<impl Receives>>, wr: &RecvWr) -> Option<()> {
+    let sge = wr.only_sge().filter(|_| wr.next().is_none())?;
+    let mut receiver = queue?.try_lock()?;
+    receiver.staging().stage(wr.wr_id(), slice::from_ref(sge)).ok()?;
+    receiver.post_staged();
+    Some(())
+}
+
 pub extern "C" fn post_recv(qp: Object<Qp>, wr: Option<&RecvWr>, bad: BadWr<RecvWr>) -> c_int {
-    let Some(wr) = wr else { return bad.accept() };
-    if wr.next().is_none()
-        && let Some(sge) = wr.only_sge()
-        && let Some(receiver) = receiver(&qp)
-        && receiver.lock().try_post_alone(wr.wr_id(), sge)
-    {
-        return bad.accept();
+    match wr {
+        Some(wr) if try_post_single(receiver(&qp), wr).is_none() => post_to_qp(qp, wr, bad),
+        _ => bad.accept(),
     }
-    post_to_qp(qp, wr, bad)
 }
 
 #[inline(never)]
@@ -45,18 +49,12 @@ pub extern "C" fn post_srq_recv(
     wr: Option<&RecvWr>,
     bad: BadWr<RecvWr>,
 ) -> c_int {
-    let Some(wr) = wr else { return bad.accept() };
-    if wr.next().is_none()
-        && let Some(sge) = wr.only_sge()
-    {
-        let mut receiver = srq.queue.receiver.lock();
-        if receiver.staging().stage(wr.wr_id(), slice::from_ref(sge)).is_ok() {
-            receiver.post_staged();
-            drop(receiver);
-            return bad.accept();
+    match wr {
+        Some(wr) if try_post_single(Some(&srq.queue.receiver), wr).is_none() => {
+            post_to_srq(srq, wr, bad)
         }
+        _ => bad.accept(),
     }
-    post_to_srq(srq, wr, bad)
 }
 
 #[inline(never)]
@@ -73,7 +71,7 @@ fn post_list(
     bad: BadWr<RecvWr>,
 ) -> c_int {
     let (mut next, mut refused) = (Some(head), None);
-    while next.is_some() {
+    while let Some(first) = next {
         let mut staging = receiver.staging();
         while let Some(wr) = next.take() {
             match stage(&mut staging, wr) {
@@ -85,7 +83,9 @@ fn post_list(
             }
         }
         drop(staging);
-        receiver.post_staged();
+        if !refused.is_some_and(|(wr, _)| ptr::eq(wr, first)) {
+            receiver.post_staged();
+        }
     }
     drop(receiver);
     match refused {

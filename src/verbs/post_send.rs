@@ -36,7 +36,7 @@ impl Shape {
 
 /// Posts a list of one, which has this shape, if that needs no call. False if it did nothing.
 #[inline(always)]
-pub fn try_post_lone(
+pub fn try_post_single(
     qp: &Qp,
     wr: &SendWr,
     shape: Shape,
@@ -50,12 +50,12 @@ pub fn try_post_lone(
         return false;
     };
     let Some(mut poster) = pair.send.try_lock() else { return false };
-    poster.sender.try_post_alone(&request, payload, shuffle)
+    poster.sender.post_single::<false>(&request, payload, shuffle) == Ok(true)
 }
 
 /// Posts a list of one, which has this shape and these SGEs.
 #[inline(always)]
-pub fn post_lone(
+pub fn lock_and_post_single(
     qp: &Qp,
     (wr, shape, sges): (&SendWr, Shape, Result<Sges, Refusal>),
     bad: BadWr<SendWr>,
@@ -73,9 +73,9 @@ fn lock_and_post(
     (wr, shape, sges): (&SendWr, Shape, Result<Sges, Refusal>),
     shuffle: impl Shuffle,
 ) -> Result<(), Refusal> {
-    let (mut poster, mut scratch) = (qp.pair()?.send.lock()?, Scratch::uninit());
+    let (mut poster, mut scratch) = (qp.pair()?.send.lock(), Scratch::uninit());
     let (request, payload) = parse(wr, shape, sges, &mut scratch)?;
-    poster.sender.post_alone(&request, payload, shuffle)
+    poster.sender.post_single::<true>(&request, payload, shuffle).map(drop)
 }
 
 /// `stage_some` stages at least the request that it is given, and moves on to the next.
@@ -86,12 +86,12 @@ pub fn post_list<'a>(
     bad: BadWr<SendWr>,
     stage_some: impl Fn(&mut Staging, &'a SendWr) -> Staged<'a>,
 ) -> c_int {
-    let mut poster = match qp.pair().and_then(|pair| pair.send.lock()) {
+    let mut poster = match qp.pair().map(|pair| pair.send.lock()) {
         Ok(poster) => poster,
         Err(refusal) => return bad.refuse_at(VERB, head, refusal),
     };
     let sender = &mut poster.sender;
-    let start = sender.wants_head().then(|| sender.mark());
+    let start = sender.is_idle().then(|| sender.mark());
     let (mut staging, mut staged) = (sender.staging(), Ok(Some(head)));
     while let Ok(Some(wr)) = staged {
         staged = stage_some(&mut staging, wr);
@@ -140,7 +140,6 @@ pub fn stage_run<'a>(
     Ok(Some(wr))
 }
 
-#[cold]
 #[inline(never)]
 fn post_with_head(sender: &mut Sender, start: Mark, head: &SendWr) {
     match parse(head, Shape::of(head), head.sges(), &mut Scratch::uninit()) {

@@ -15,7 +15,7 @@ use self::commands::KernelQp;
 use self::spare::TargetDomain;
 use self::state::State;
 use super::context::OpenContext;
-use super::object::{Doomed, Object};
+use super::object::{Object, Owned};
 use super::outcome::{NULL_ARGUMENT, status};
 use super::queues::Qp;
 use crate::error::{Error, Result, require};
@@ -85,7 +85,7 @@ pub extern "C" fn modify_qp(
     status("ibv_modify_qp", || {
         let (attributes, mask) = (attributes.ok_or(NULL_ARGUMENT)?, mask as u32);
         let context = OpenContext::of(qp.not_inherited()?);
-        let in_kernel = || match qp.number.lock() {
+        let in_kernel = || match qp.kernel.lock() {
             Some(mut state) => state.modify(KernelQp::of(qp), attributes, mask),
             None => modify_iwarp(qp, attributes, mask),
         };
@@ -93,10 +93,10 @@ pub extern "C" fn modify_qp(
         let state = (mask & IBV_QP_STATE != 0).then_some(attributes.qp_state);
         let is_loopback = match state {
             // On its way to ERR, a QP with no peer becomes its own.
-            Some(IBV_QPS_ERR) => qp.number.lock().is_some_and(|it| !it.has_peer()).then_some(true),
+            Some(IBV_QPS_ERR) => qp.kernel.lock().is_some_and(|it| !it.has_peer()).then_some(true),
             _ => (mask & IBV_QP_AV != 0).then(|| gids::is_loopback(context, &attributes.ah_attr)),
         };
-        pair.modify(Modification { state, is_loopback }, |_| in_kernel())
+        pair.modify(Modification { state, is_loopback }, in_kernel)
     })
 }
 
@@ -123,7 +123,7 @@ pub extern "C" fn query_qp(
     status("ibv_query_qp", || {
         let (attributes, initial) = attributes.zip(initial).ok_or(NULL_ARGUMENT)?;
         let in_kernel = KernelQp::of(qp.not_inherited()?);
-        match qp.number.lock() {
+        match qp.kernel.lock() {
             Some(mut state) => state.query(in_kernel, attributes),
             None => in_kernel.query(attributes),
         }?;
@@ -146,7 +146,7 @@ pub extern "C" fn query_qp(
     })
 }
 
-pub extern "C" fn destroy_qp(qp: Doomed<Qp>) -> c_int {
+pub extern "C" fn destroy_qp(qp: Owned<Qp>) -> c_int {
     // SAFETY: the QP is live, and is freed if this succeeds.
-    status("ibv_destroy_qp", || qp.destroy(|qp| unsafe { qp.number.destroy(qp.public()) }))
+    status("ibv_destroy_qp", || qp.destroy(|qp| unsafe { qp.kernel.destroy(qp.public()) }))
 }

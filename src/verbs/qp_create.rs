@@ -9,6 +9,7 @@ use rdma_core_sys::provider::{self, Command, QP_IS_EXTENDED, Response};
 use rdma_core_sys::verbs::*;
 
 use super::context::{Context, OpenContext};
+use super::cq::ring_header;
 use super::domain::{Pd, Xrcd};
 use super::kernel::{command, library};
 use super::object::{Blank, Object};
@@ -20,9 +21,9 @@ use crate::error::{Error, Result, require};
 use crate::hw::doorbell::Register;
 use crate::hw::ring::Ring;
 use crate::hw::shuffle::Vector;
-use crate::hw::window::Windows;
 use crate::queue::counts::Tally;
-use crate::queue::pair::{Modification, Places, QueuePair, ReceiveSource};
+use crate::queue::growth::{Demand, Seat};
+use crate::queue::pair::{Bindings, Modification, QueuePair, ReceiveSource};
 use crate::queue::receive::ReceiveSetup;
 use crate::queue::send::{SendCaps, SendSetup};
 
@@ -141,14 +142,20 @@ unsafe fn create(
         Command::<ib_uverbs_create_qp, _> { driver: plan.request(), ..Default::default() };
     let mut response = Response::<ib_uverbs_create_qp_resp, qedr_create_qp_uresp>::default();
     let mask = blank.raw_header().wrapping_byte_add(library()?.qp_mask_offset).cast::<u32>();
+    // The kernel is told of the rings that the QP has its seats on, and the program of its CQs.
+    let (send_seat, receive_seat) = &plan.seats;
+    let mut rings = [send_seat, receive_seat.as_ref().unwrap_or(send_seat)]
+        .map(|seat| ring_header(context, seat));
+    let [send_cq, recv_cq] = rings.each_mut().map(std::ptr::from_mut);
+    let mut told = ibv_qp_init_attr_ex { send_cq, recv_cq, ..wanted };
+    let (header, public) = (blank.raw_header(), blank.public());
     // SAFETY: the plan has checked the objects. The header is blank, and has the mask inside it.
     let kernel = unsafe {
-        let kernel = KernelState::create(
-            context,
-            blank.public(),
-            null_mut(),
-            || command!(ibv_cmd_create_qp_ex(raw, blank.raw_header(), &mut wanted; command, response)),
-        )?;
+        let kernel = KernelState::create(context, public, null_mut(), || {
+            command!(ibv_cmd_create_qp_ex(raw, header, &mut told; command, response))?;
+            ((*public).send_cq, (*public).recv_cq) = (wanted.send_cq, wanted.recv_cq);
+            Ok(())
+        })?;
         *mask |= if send_ops.is_some() { QP_IS_EXTENDED } else { 0 };
         kernel
     };
@@ -169,7 +176,7 @@ unsafe fn create(
         Ok(qp) => {
             *granted = qp.capacity;
             variants::install_batch(&mut blank.header().public, Vector::detect());
-            Ok(blank.finish(Qp { number: kernel, ..qp }))
+            Ok(blank.finish(Qp { kernel, ..qp }))
         }
         // SAFETY: the kernel has just filled the header.
         Err(error) => unsafe { kernel.destroy(blank.public()) }.and(Err(error)),
@@ -211,7 +218,9 @@ struct Plan<'a> {
     pd: Object<'a, Pd>,
     srq: Option<Object<'a, Srq>>,
     capacity: ibv_qp_cap,
-    places: Places,
+    bindings: Bindings,
+    /// In the send CQ, and in the receive CQ.
+    seats: (Seat, Option<Seat>),
     send_ring: Ring,
     receive_ring: Option<Ring>,
 }
@@ -232,11 +241,16 @@ impl Plan<'_> {
         let has_rq = receives && !has_srq;
         let capacity = capacity(&context, &wanted.cap, has_rq)?;
         let receive_ring = has_rq.then(|| Ring::new(capacity.max_recv_wr as u16, MAX_SGES));
+        let receives =
+            srq.map_or(Demand::Own(capacity.max_recv_wr), |srq| Demand::of_srq(&srq.queue));
+        let send_seat = send_cq.rings.seat(Demand::Own(capacity.max_send_wr))?;
+        let receive_seat = receive_cq.map(|cq| cq.rings.seat(receives)).transpose()?;
         Ok(Self {
             pd,
             srq,
             capacity,
-            places: Places::new(&send_cq.queue, receive_cq.map(|cq| &cq.body().queue))?,
+            bindings: Bindings::new(&send_seat.queue, receive_seat.as_ref().map(|it| &it.queue))?,
+            seats: (send_seat, receive_seat),
             send_ring: send_ring(&context, capacity.max_send_wr as u16)?,
             receive_ring: receive_ring.transpose()?,
         })
@@ -246,7 +260,7 @@ impl Plan<'_> {
         let extent = |ring: &Ring| (ring.pages().address(), ring.pages().bytes() as u64);
         let (sq_addr, sq_len) = extent(&self.send_ring);
         let (rq_addr, rq_len) = self.receive_ring.as_ref().map_or((0, 0), extent);
-        let handle = self.places.handle();
+        let handle = self.bindings.handle();
         let (qp_handle_hi, qp_handle_lo) = ((handle >> 32) as u32, handle as u32);
         qedr_create_qp_ureq { qp_handle_hi, qp_handle_lo, sq_addr, sq_len, rq_addr, rq_len }
     }
@@ -266,10 +280,9 @@ impl Plan<'_> {
             depth: capacity.max_send_wr as u16,
             icid: kernel.sq_icid,
             doorbell: context.doorbell(kernel.sq_db_offset, kernel.sq_db_rec_addr)?,
-            windows: Windows::new(&context.page, domain.window()),
+            windows: domain.windows(&context.page),
             caps,
             dpm: context.dpm,
-            stock_doorbells,
             is_extended,
             tally: Tally::for_qp(context.counts()),
         };
@@ -286,18 +299,17 @@ impl Plan<'_> {
             (None, Some(srq)) => ReceiveSource::Srq(&srq.body().queue),
             (None, None) => ReceiveSource::None,
         };
-        let users = variants::users(Some(domain), false);
-        let pair = QueuePair::new(self.places, qp_num, send, source, users)?;
+        let pair = QueuePair::new(self.bindings, qp_num, send, source, domain.lock_mode())?;
         if context.iwarp {
             // We cannot follow an iWARP QP's state, so its queues are always open.
-            pair.modify(Modification { state: Some(IBV_QPS_RTS), is_loopback: None }, |_| Ok(()))?;
+            pair.modify(Modification { state: Some(IBV_QPS_RTS), is_loopback: None }, || Ok(()))?;
         }
         Ok(Qp {
             queues: Queues::Pair(pair),
             capacity,
             sq_sig_all: caps.sq_sig_all,
-            has_srq: self.srq.is_some(),
-            number: Default::default(),
+            kernel: Default::default(),
+            seats: [Some(self.seats.0), self.seats.1],
             domain: Some(domain.clone()),
         })
     }
@@ -310,8 +322,8 @@ fn without_queues(mut blank: Blank<Qp>, kernel: KernelState) -> *mut ibv_qp {
         queues: Queues::None,
         capacity,
         sq_sig_all: false,
-        has_srq: false,
-        number: kernel,
+        kernel,
+        seats: [None, None],
         domain: None,
     })
 }

@@ -1,26 +1,48 @@
 //! The bodies of the objects that the data path takes.
 
+use std::ffi::c_int;
+
 use rdma_core_sys::provider;
-use rdma_core_sys::verbs::{ibv_cq, ibv_cq_ex, ibv_qp, ibv_qp_cap, ibv_srq};
+use rdma_core_sys::verbs::{ibv_comp_channel, ibv_cq, ibv_cq_ex, ibv_qp, ibv_qp_cap, ibv_srq};
 
 use super::domain::Domain;
 use super::object::Body;
+use super::poll::Current;
 use super::qp::KernelState;
 use crate::error::Refusal;
 use crate::hw::heap::Shared;
-use crate::queue::cq::CompletionQueue;
+use crate::hw::lock::LockMode;
+use crate::queue::growth::{Rings, Seat};
 use crate::queue::pair::QueuePair;
 use crate::queue::request::refuse;
 use crate::queue::shared_receive::SharedReceiveQueue;
 
-/// Every CQ is an extended one too.
-pub struct Cq {
-    pub queue: Shared<CompletionQueue>,
-    /// Keeps a domain from being deallocated.
-    pub domain: Option<Shared<Domain>>,
+/// What each of a CQ's rings is created with.
+#[derive(Clone, Copy)]
+pub struct RingSettings {
+    pub channel: *mut ibv_comp_channel,
+    pub vector: c_int,
+    pub pollers: LockMode,
 }
 
-impl Body for Cq {
+/// Every CQ is an extended one too.
+#[repr(C)]
+pub struct Cq {
+    pub rings: Rings,
+    pub(super) current: Current,
+    pub(super) settings: RingSettings,
+    /// Keeps a domain from being deallocated.
+    _domain: Option<Shared<Domain>>,
+}
+
+impl Cq {
+    pub fn new(rings: Rings, settings: RingSettings, domain: Option<Shared<Domain>>) -> Self {
+        Self { rings, current: Current::default(), settings, _domain: domain }
+    }
+}
+
+// SAFETY: an `ibv_cq_ex` is C data that starts as an `ibv_cq`, with its context.
+unsafe impl Body for Cq {
     type Header = ibv_cq_ex;
     type Public = ibv_cq;
 }
@@ -39,12 +61,13 @@ pub struct Qp {
     pub queues: Queues,
     pub capacity: ibv_qp_cap,
     pub sq_sig_all: bool,
-    pub has_srq: bool,
-    pub number: KernelState,
+    pub kernel: KernelState,
+    pub seats: [Option<Seat>; 2],
     pub domain: Option<Shared<Domain>>,
 }
 
-impl Body for Qp {
+// SAFETY: a `provider::Qp` is C data that starts as an `ibv_qp`, with its context.
+unsafe impl Body for Qp {
     type Header = provider::Qp;
     type Public = ibv_qp;
 }
@@ -63,10 +86,13 @@ pub struct Srq {
     pub queue: SharedReceiveQueue,
     /// What the kernel calls it.
     pub id: u16,
+    /// An XRC SRQ has a CQ.
+    pub seat: Option<Seat>,
     pub domain: Option<Shared<Domain>>,
 }
 
-impl Body for Srq {
+// SAFETY: a `provider::Srq` is C data that starts as an `ibv_srq`, with its context.
+unsafe impl Body for Srq {
     type Header = provider::Srq;
     type Public = ibv_srq;
 }

@@ -8,7 +8,7 @@ use rdma_core_sys::verbs::{IBV_ACCESS_ON_DEMAND, IBV_ACCESS_ZERO_BASED, ibv_mr};
 
 use super::domain::{Domain, Pd};
 use super::kernel::command;
-use super::object::{Blank, Body, Doomed, Object};
+use super::object::{Blank, Body, Object, Owned};
 use super::outcome::{created, status};
 use crate::error::{Error, require};
 use crate::hw::heap::Shared;
@@ -18,7 +18,8 @@ pub struct Mr {
     _domain: Shared<Domain>,
 }
 
-impl Body for Mr {
+// SAFETY: the header is C data that starts as the public struct, with its context.
+unsafe impl Body for Mr {
     type Header = provider::Mr;
     type Public = ibv_mr;
 }
@@ -50,7 +51,7 @@ pub extern "C" fn reg_mr(
     })
 }
 
-pub extern "C" fn dereg_mr(mr: Doomed<Mr>) -> c_int {
+pub extern "C" fn dereg_mr(mr: Owned<Mr>) -> c_int {
     // SAFETY: the header is live, and `ibv_cmd_reg_mr` filled it.
     status("ibv_dereg_mr", || mr.destroy(|mr| unsafe { command!(ibv_cmd_dereg_mr(mr.header())) }))
 }

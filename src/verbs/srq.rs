@@ -8,13 +8,14 @@ use rdma_core_sys::provider::{Command, Response};
 use rdma_core_sys::verbs::*;
 
 use super::context::OpenContext;
+use super::cq::ring_header;
 use super::domain::{Pd, Xrcd};
 use super::kernel::command;
-use super::object::{Blank, Doomed, Object};
+use super::object::{Blank, Object, Owned};
 use super::outcome::{NULL_ARGUMENT, created, only_known, status};
 use super::queues::{Cq, Srq};
-use super::variants;
 use crate::error::{Error, Result, require};
+use crate::queue::growth::Demand;
 use crate::queue::shared_receive::SharedReceiveQueue;
 
 pub extern "C" fn create_srq(
@@ -65,8 +66,7 @@ fn create(
     let is_possible = (1..=context.max_srq_wr).contains(&attr.max_wr);
     require(is_possible, Error::invalid("max_wr is not from 1 to max_srq_wr"))?;
     require(attr.max_sge <= MAX_SGES as u32, Error::invalid("max_sge is over 4"))?;
-    let mut queue =
-        SharedReceiveQueue::new(attr.max_wr as u16, variants::users(Some(&pd.0), false))?;
+    let mut queue = SharedReceiveQueue::new(attr.max_wr as u16, pd.0.lock_mode())?;
     let driver = {
         let receiver = queue.receiver.lock();
         qedr_create_srq_ureq {
@@ -78,7 +78,9 @@ fn create(
 
     let mut blank = Blank::<Srq>::new()?;
     let mut response = Response::<ib_uverbs_create_srq_resp, qedr_create_srq_uresp>::default();
-    if let Some((xrcd, cq)) = xrc {
+    let seat = xrc.map(|(_, cq)| cq.rings.seat(Demand::Own(attr.max_wr))).transpose()?;
+    if let Some(((xrcd, cq), seat)) = xrc.zip(seat.as_ref()) {
+        let mut ring = ring_header(context, seat);
         let mut command = Command::<ib_uverbs_create_xsrq, _> { driver, ..Default::default() };
         let mut wanted = ibv_srq_init_attr_ex {
             srq_context,
@@ -87,13 +89,14 @@ fn create(
             srq_type: IBV_SRQT_XRC,
             pd: pd.public(),
             xrcd: xrcd.public(),
-            cq: cq.public(),
+            cq: &mut ring,
             tm_cap: ibv_tm_cap::default(),
         };
         let (raw, srq) = (context.raw(), blank.raw_header());
         // SAFETY: the three objects are live, and the header is blank.
         unsafe { command!(ibv_cmd_create_srq_ex(raw, srq, &mut wanted; command, response)) }?;
-        if let Err(error) = queue.complete_in(&cq.queue, response.driver.srq_id) {
+        blank.header().cq = cq.public();
+        if let Err(error) = queue.complete_in(&seat.queue, response.driver.srq_id) {
             // SAFETY: the kernel has just filled the header.
             return unsafe { command!(ibv_cmd_destroy_srq(blank.public())) }.and(Err(error));
         }
@@ -109,7 +112,7 @@ fn create(
     let public = &mut blank.header().public;
     (public.pd, public.srq_context) = (pd.public(), srq_context);
     attr.max_sge = MAX_SGES as u32;
-    Ok(blank.finish(Srq { queue, id: response.driver.srq_id, domain: Some(pd.0.clone()) }))
+    Ok(blank.finish(Srq { queue, id: response.driver.srq_id, seat, domain: Some(pd.0.clone()) }))
 }
 
 pub extern "C" fn modify_srq(
@@ -143,7 +146,7 @@ pub extern "C" fn get_srq_num(srq: Object<Srq>, number: Option<&mut u32>) -> c_i
     status("ibv_get_srq_num", || number.map(|number| *number = srq.id.into()).ok_or(NULL_ARGUMENT))
 }
 
-pub extern "C" fn destroy_srq(srq: Doomed<Srq>) -> c_int {
+pub extern "C" fn destroy_srq(srq: Owned<Srq>) -> c_int {
     // SAFETY: the header is live, and the command that created the SRQ filled it.
     let release = |srq: Object<Srq>| unsafe { command!(ibv_cmd_destroy_srq(srq.public())) };
     status("ibv_destroy_srq", || srq.destroy(release))

@@ -1,4 +1,4 @@
-//! The one place that chooses between variants: of locking, of CPU, and of request shape.
+//! The variants of the posting functions: for each CPU, and for each common shape of request.
 //!
 //! A variant is the same code with something made constant, so that its branches fold away.
 
@@ -8,23 +8,13 @@ use qedr_hsi::{ELEMENT_BYTES, MAX_INLINE_ROCE};
 use rdma_core_sys::verbs::{IBV_WR_RDMA_WRITE, IBV_WR_SEND, ibv_qp_ex};
 
 use super::batch::{self, OpenBatch};
-use super::domain::Domain;
 use super::object::Object;
-use super::post_send::{Shape, post_list, post_lone, stage_one, stage_run, try_post_lone};
+use super::post_send::{
+    Shape, lock_and_post_single, post_list, stage_one, stage_run, try_post_single,
+};
 use super::queues::Qp;
 use super::work_request::{BadWr, OnlySge, SendWr};
-use crate::hw::lock::Users;
 use crate::hw::shuffle::{Portable, Vector};
-
-/// Who may use a queue that is made in `domain`, or a CQ that is flagged `single_threaded`.
-pub fn users(domain: Option<&Domain>, single_threaded: bool) -> Users {
-    if single_threaded || domain.is_some_and(Domain::has_thread_domain) {
-        // SAFETY: this is the promise that a program makes with `ibv_alloc_td` for the objects of a
-        // thread domain, and with `IBV_CREATE_CQ_ATTR_SINGLE_THREADED` for the polls of a CQ.
-        return unsafe { Users::one_thread_at_a_time() };
-    }
-    Users::any_thread()
-}
 
 /// `ibv_post_send`, for a CPU with vector instructions or without.
 pub fn post_send(cpu: Option<Vector>) -> *const () {
@@ -45,7 +35,7 @@ const LONG: usize = MAX_INLINE_ROCE;
 
 /// Compiles the posting functions for one set of CPU features.
 ///
-/// The commonest lone requests each get a function in which the opcode and the number of SGEs are
+/// The commonest single requests each get a function in which the opcode and the number of SGEs are
 /// constants, and in a list each run of them gets a loop.
 macro_rules! for_cpu {
     ($module:ident, $shuffle:expr $(, $features:meta)?) => {
@@ -58,50 +48,49 @@ macro_rules! for_cpu {
                 if wr.next().is_some() {
                     return list(qp, wr, bad);
                 }
-                let Some(sge) = wr.only_sge() else { return any_lone(qp, wr, bad) };
+                let Some(sge) = wr.only_sge() else { return post_any_single(qp, wr, bad) };
                 match (wr.opcode(), wr.is_inline(), sge.length()) {
-                    (IBV_WR_RDMA_WRITE, false, _) => lone::<IBV_WR_RDMA_WRITE, 0>(qp, wr, bad, sge),
-                    (IBV_WR_RDMA_WRITE, true, ..=SHORT) => lone::<IBV_WR_RDMA_WRITE, SHORT>(qp, wr, bad, sge),
-                    (IBV_WR_RDMA_WRITE, true, _) => lone::<IBV_WR_RDMA_WRITE, LONG>(qp, wr, bad, sge),
-                    (IBV_WR_SEND, false, _) => lone::<IBV_WR_SEND, 0>(qp, wr, bad, sge),
-                    (IBV_WR_SEND, true, ..=SHORT) => lone::<IBV_WR_SEND, SHORT>(qp, wr, bad, sge),
-                    (IBV_WR_SEND, true, _) => lone::<IBV_WR_SEND, LONG>(qp, wr, bad, sge),
-                    _ => any_lone(qp, wr, bad),
+                    (IBV_WR_RDMA_WRITE, false, _) => post_single::<IBV_WR_RDMA_WRITE, 0>(qp, wr, bad, sge),
+                    (IBV_WR_RDMA_WRITE, true, ..=SHORT) => post_single::<IBV_WR_RDMA_WRITE, SHORT>(qp, wr, bad, sge),
+                    (IBV_WR_RDMA_WRITE, true, _) => post_single::<IBV_WR_RDMA_WRITE, LONG>(qp, wr, bad, sge),
+                    (IBV_WR_SEND, false, _) => post_single::<IBV_WR_SEND, 0>(qp, wr, bad, sge),
+                    (IBV_WR_SEND, true, ..=SHORT) => post_single::<IBV_WR_SEND, SHORT>(qp, wr, bad, sge),
+                    (IBV_WR_SEND, true, _) => post_single::<IBV_WR_SEND, LONG>(qp, wr, bad, sge),
+                    _ => post_any_single(qp, wr, bad),
                 }
             }
 
             $(#[$features])?
             #[inline(never)]
-            extern "C" fn lone<const OPCODE: u32, const INLINE: usize>(
+            extern "C" fn post_single<const OPCODE: u32, const INLINE: usize>(
                 qp: Object<Qp>,
                 wr: &SendWr,
                 bad: BadWr<SendWr>,
                 sge: OnlySge,
             ) -> c_int {
                 let shape = Shape { opcode: OPCODE, inline: INLINE };
-                // An unsignalled request is likely to want a signal, and that takes a call.
-                if wr.is_signalled() && try_post_lone(&qp, wr, shape, sge, $shuffle) {
+                if try_post_single(&qp, wr, shape, sge, $shuffle) {
                     return bad.accept();
                 }
-                lone_with_calls::<OPCODE, INLINE>(qp, wr, bad, sge)
+                post_single_slow::<OPCODE, INLINE>(qp, wr, bad, sge)
             }
 
             $(#[$features])?
             #[inline(never)]
-            extern "C" fn lone_with_calls<const OPCODE: u32, const INLINE: usize>(
+            extern "C" fn post_single_slow<const OPCODE: u32, const INLINE: usize>(
                 qp: Object<Qp>,
                 wr: &SendWr,
                 bad: BadWr<SendWr>,
                 sge: OnlySge,
             ) -> c_int {
                 let shape = Shape { opcode: OPCODE, inline: INLINE };
-                post_lone(&qp, (wr, shape, Ok(sge.list())), bad, $shuffle)
+                lock_and_post_single(&qp, (wr, shape, Ok(sge.list())), bad, $shuffle)
             }
 
             $(#[$features])?
             #[inline(never)]
-            extern "C" fn any_lone(qp: Object<Qp>, wr: &SendWr, bad: BadWr<SendWr>) -> c_int {
-                post_lone(&qp, (wr, Shape::of(wr), wr.sges()), bad, $shuffle)
+            extern "C" fn post_any_single(qp: Object<Qp>, wr: &SendWr, bad: BadWr<SendWr>) -> c_int {
+                lock_and_post_single(&qp, (wr, Shape::of(wr), wr.sges()), bad, $shuffle)
             }
 
             $(#[$features])?
@@ -127,17 +116,14 @@ macro_rules! for_cpu {
             }
 
             $(#[$features])?
-            extern "C" fn complete(batch: OpenBatch) -> c_int {
-                match batch::try_complete(batch, $shuffle) {
-                    Ok(()) => 0,
-                    Err(batch) => complete_with_calls(batch),
-                }
+            extern "C" fn complete(mut batch: OpenBatch) -> c_int {
+                if batch::try_complete(&mut batch, $shuffle) { 0 } else { complete_slow(batch) }
             }
 
             $(#[$features])?
             #[inline(never)]
-            extern "C" fn complete_with_calls(batch: OpenBatch) -> c_int {
-                batch::complete(batch, $shuffle, |batch| stage_latest(batch))
+            extern "C" fn complete_slow(batch: OpenBatch) -> c_int {
+                batch::complete(batch, $shuffle)
             }
 
             pub struct Batches;

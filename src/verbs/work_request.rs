@@ -61,11 +61,6 @@ impl SendWr {
         self.0.send_flags & IBV_SEND_INLINE != 0
     }
 
-    #[inline(always)]
-    pub fn is_signalled(&self) -> bool {
-        self.0.send_flags & IBV_SEND_SIGNALED != 0
-    }
-
     /// A negative count becomes one that is too large.
     #[inline(always)]
     pub fn sges(&self) -> Result<Sges<'_>, Refusal> {

@@ -1,169 +1,149 @@
-//! From CQEs to work completions.
-
-use std::mem::{self, MaybeUninit};
+//! The one decoder: what a CQE completes, and how it moves its queue's counts.
+//!
+//! Each function has two variants. With `ANY` false it takes only the commonest CQEs, with no loop,
+//! and changes nothing for the others. Either returns whether the CQE is used up. If not, it stays
+//! where it is, and decoding it again goes on from the counts.
 
 use qedr_hsi::{
-    Be32, RdmaCqeCommon, RdmaCqeFlags, RdmaCqeRequester, RdmaCqeRequesterStatusEnum as SendStatus,
-    RdmaCqeResponder, RdmaCqeResponderStatusEnum as ReceiveStatus, RdmaCqeType,
+    RdmaCqeRequester, RdmaCqeRequesterStatusEnum as SendStatus, RdmaCqeResponder,
+    RdmaCqeResponderStatusEnum as ReceiveStatus,
 };
-use rdma_core_sys::verbs::*;
-use zerocopy::transmute;
+use rdma_core_sys::verbs::IBV_WC_SUCCESS;
 
+use super::completion::{Output, received, send_status, sent};
+use crate::hw::cpu::atomic::Ordering::Relaxed;
 use crate::hw::cpu::unlikely;
-use crate::hw::cq_ring::Cqe;
-use crate::queue::counts::Tally;
-use crate::queue::ledger::{SendEntry, Summary};
+use crate::hw::heap::Items;
+use crate::queue::ledger::{Ledger, Polled, ReceiveEntry, SendEntry, Signal, is_within};
 
-/// Room for one completion.
-pub trait WcSlot {
-    fn fill(&mut self, completion: ibv_wc);
+/// An SQ or an RQ, in a form that stays in registers while its CQEs are decoded.
+pub struct Decoder<'a, Entry> {
+    entries: Items<'a, Entry>,
+    posted: u16,
+    /// A copy of the count that the next success starts from: an SQ's `hw_cons`, an RQ's `sw_cons`.
+    cons: u16,
+    polled: &'a Polled,
+    qp_num: u32,
 }
 
-/// The completion that an extended poll is at, without the fields that are always zero.
-#[derive(Default)]
-#[repr(C)]
-pub struct Current {
-    pub wr_id: u64,
-    pub status: ibv_wc_status,
-    pub opcode: ibv_wc_opcode,
-    pub byte_len: u32,
-    pub qp_num: u32,
-    pub src_qp: u32,
-    pub wc_flags: u32,
-    pub imm_or_rkey: ibv_wc__bindgen_ty_1,
-}
-
-impl WcSlot for Current {
+impl<'a> Decoder<'a, SendEntry> {
     #[inline(always)]
-    fn fill(&mut self, completion: ibv_wc) {
-        let ibv_wc { wr_id, status, opcode, byte_len, qp_num, src_qp, wc_flags, .. } = completion;
-        let imm_or_rkey = completion.__bindgen_anon_1;
-        *self = Self { wr_id, status, opcode, byte_len, qp_num, src_qp, wc_flags, imm_or_rkey };
-    }
-}
-
-impl WcSlot for MaybeUninit<ibv_wc> {
-    #[inline(always)]
-    fn fill(&mut self, completion: ibv_wc) {
-        self.write(completion);
-    }
-}
-
-/// The part of the caller's array that is still free, and where errors are counted.
-pub struct Output<'a, Slot>(pub &'a mut [Slot], pub &'a mut Option<Tally>);
-
-impl<Slot: WcSlot> Output<'_, Slot> {
-    #[inline(always)]
-    pub fn is_full(&self) -> bool {
-        self.0.is_empty()
+    pub fn for_sends(ledger: &'a Ledger<SendEntry>, polled: &'a Polled, qp_num: u32) -> Self {
+        let (posted, cons) = (ledger.posted.get(), polled.hw_cons.get());
+        Self { entries: ledger.items(), posted, cons, polled, qp_num }
     }
 
-    /// False if there is no room.
+    /// A requester's CQE is about every send up to its count.
     #[inline(always)]
-    pub fn push(&mut self, completion: ibv_wc) -> bool {
-        let Some((first, rest)) = mem::take(&mut self.0).split_first_mut() else { return false };
-        if let Some(tally) = self.1 {
-            tally.add_error(completion.status);
+    pub fn decode<const ANY: bool>(
+        &mut self,
+        cqe: RdmaCqeRequester,
+        output: &mut impl Output,
+    ) -> bool {
+        let (end, is_success) = (cqe.sq_cons.get(), cqe.status == SendStatus::OK);
+        // An error reaches back past added signals, as it would without them.
+        let start = if is_success { self.cons } else { self.polled.sw_cons.get() };
+        if !is_within(end, start, self.posted) {
+            unlikely();
+            return ANY;
         }
-        first.fill(completion);
-        self.0 = rest;
+        let last = self.entries.at(end.wrapping_sub(1));
+        let summary = last.summary();
+        if is_success && summary.last_signaled() == start {
+            // No send before the last one asked for a CQE, so there is nothing to say of them.
+            if summary.has(Signal::Program) {
+                if !output.push(sent(last, summary, IBV_WC_SUCCESS, self.qp_num)) {
+                    return false;
+                }
+                self.polled.sw_cons.set(end);
+                self.finish(end, false);
+                return true;
+            }
+            if summary.has(Signal::Added) {
+                self.finish(end, true);
+                return true;
+            }
+        }
+        unlikely();
+        ANY && self.decode_each(start, end, cqe.status, output)
+    }
+
+    /// For errors, and for a NIC that writes one CQE for several signalled sends.
+    fn decode_each(
+        &mut self,
+        mut count: u16,
+        end: u16,
+        status: SendStatus,
+        output: &mut impl Output,
+    ) -> bool {
+        // With no room, going on would free slots that separate CQEs keep until the next poll.
+        while count != end && !output.is_full() {
+            let (entry, is_news) = (self.entries.at(count), count == self.cons);
+            let summary = entry.summary();
+            count = count.wrapping_add(1);
+            // A flush is about every send, and any other error about the last.
+            let is_about_it = count == end || status == SendStatus::WORK_REQUEST_FLUSHED_ERR;
+            let status = if is_about_it { send_status(status) } else { IBV_WC_SUCCESS };
+            let is_reported = summary.has(Signal::Program) || status != IBV_WC_SUCCESS;
+            if is_reported {
+                output.push(sent(entry, summary, status, self.qp_num));
+            }
+            if is_reported || count == end && !summary.has(Signal::Added) {
+                self.polled.sw_cons.set(count);
+            }
+            if is_news {
+                self.finish(count, summary.has(Signal::Added));
+            }
+        }
+        count == end
+    }
+
+    /// The NIC is done with the sends up to `count`. This is where an added signal is consumed.
+    #[inline(always)]
+    fn finish(&mut self, count: u16, has_added_signal: bool) {
+        if has_added_signal {
+            self.polled.signals.set(self.polled.signals.get().wrapping_add(1));
+        }
+        self.cons = count;
+        self.polled.hw_cons.set(count);
+    }
+}
+
+impl<'a> Decoder<'a, ReceiveEntry> {
+    #[inline(always)]
+    pub fn for_receives(ledger: &'a Ledger<ReceiveEntry>, polled: &'a Polled, qp_num: u32) -> Self {
+        let (posted, cons) = (ledger.posted.get(), polled.sw_cons.get());
+        Self { entries: ledger.items(), posted, cons, polled, qp_num }
+    }
+
+    /// A flush is about every receive up to its count, and any other CQE about the next.
+    #[inline(always)]
+    pub fn decode<const ANY: bool>(
+        &mut self,
+        cqe: RdmaCqeResponder,
+        output: &mut impl Output,
+    ) -> bool {
+        let is_flush = cqe.status == ReceiveStatus::WORK_REQUEST_FLUSHED_ERR;
+        let end = if is_flush { cqe.rq_cons_or_srq_id.get() } else { self.cons.wrapping_add(1) };
+        if !is_within(end, self.cons, self.posted) {
+            unlikely();
+            return ANY;
+        }
+        while self.cons != end {
+            let wr_id = self.entries.at(self.cons).load(Relaxed);
+            if !output.push(received(&cqe, wr_id, self.qp_num)) {
+                return false;
+            }
+            self.cons = self.cons.wrapping_add(1);
+            self.polled.sw_cons.set(self.cons);
+        }
         true
     }
 }
 
-/// The type and the status are neighbours, so this is one comparison.
-#[inline(always)]
-pub fn is_success(cqe: Cqe, kind: RdmaCqeType) -> bool {
-    let common: RdmaCqeCommon = transmute!(cqe);
-    let word = |kind, status| {
-        u16::from_le_bytes([RdmaCqeFlags::default().with_cqe_type(kind).bits(), status])
-    };
-    let mask = word(RdmaCqeFlags::from_bits(u8::MAX).cqe_type(), u8::MAX);
-    u16::from_le_bytes([common.flags.bits(), common.status]) & mask == word(kind, 0)
-}
-
-/// How many sends a requester's CQE says that the NIC is done with.
-#[inline(always)]
-pub fn sq_cons(cqe: Cqe) -> u16 {
-    let requester: RdmaCqeRequester = transmute!(cqe);
-    requester.sq_cons.get()
-}
-
-#[inline(always)]
-pub fn sent(entry: &SendEntry, summary: Summary, status: ibv_wc_status, qp_num: u32) -> ibv_wc {
-    ibv_wc { byte_len: summary.length(), ..blank(entry.wr_id(), status, summary.opcode(), qp_num) }
-}
-
-/// A success with no immediate and no key, of which most is constants.
-#[inline(always)]
-pub fn received_plainly(cqe: &RdmaCqeResponder, wr_id: u64, qp_num: u32) -> ibv_wc {
-    ibv_wc { byte_len: cqe.length.get(), ..blank(wr_id, IBV_WC_SUCCESS, IBV_WC_RECV, qp_num) }
-}
-
-#[inline(always)]
-pub fn received(cqe: &RdmaCqeResponder, wr_id: u64, qp_num: u32) -> ibv_wc {
-    let mut completion = blank(wr_id, IBV_WC_SUCCESS, IBV_WC_RECV, qp_num);
-    if cqe.status != ReceiveStatus::OK {
-        unlikely();
-        completion.status = receive_error(cqe.status);
-        return completion;
-    }
-    completion.byte_len = cqe.length.get();
-    let imm_or_inv_rkey = cqe.imm_data_or_inv_r_key.get();
-    if cqe.flags.imm_flg() {
-        completion.wc_flags = IBV_WC_WITH_IMM;
-        completion.__bindgen_anon_1.imm_data = transmute!(Be32::new(imm_or_inv_rkey));
-        if cqe.flags.rdma_flg() {
-            completion.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
-        }
-    } else if cqe.flags.inv_flg() {
-        completion.wc_flags = IBV_WC_WITH_INV;
-        completion.__bindgen_anon_1.invalidated_rkey = imm_or_inv_rkey;
-    }
-    completion
-}
-
-#[inline(always)]
-pub fn received_by_xrc(cqe: &RdmaCqeResponder) -> ibv_wc {
-    // The kernel chooses an XRC target's handle.
-    let completion = received(cqe, cqe.srq_wr_id.get(), cqe.qp_handle.get() as u32);
-    let srq = if cqe.status == ReceiveStatus::OK { cqe.rq_cons_or_srq_id.get() } else { 0 };
-    ibv_wc { src_qp: srq.into(), ..completion }
-}
-
-#[inline(always)]
-fn blank(wr_id: u64, status: ibv_wc_status, opcode: ibv_wc_opcode, qp_num: u32) -> ibv_wc {
-    ibv_wc { wr_id, status, opcode, qp_num, ..ibv_wc::default() }
-}
-
-#[inline(always)]
-pub fn send_error(status: SendStatus) -> ibv_wc_status {
-    match status {
-        SendStatus::BAD_RESPONSE_ERR => IBV_WC_BAD_RESP_ERR,
-        SendStatus::LOCAL_LENGTH_ERR => IBV_WC_LOC_LEN_ERR,
-        SendStatus::LOCAL_QP_OPERATION_ERR => IBV_WC_LOC_QP_OP_ERR,
-        SendStatus::LOCAL_PROTECTION_ERR => IBV_WC_LOC_PROT_ERR,
-        SendStatus::MEMORY_MGT_OPERATION_ERR => IBV_WC_MW_BIND_ERR,
-        SendStatus::REMOTE_INVALID_REQUEST_ERR => IBV_WC_REM_INV_REQ_ERR,
-        SendStatus::REMOTE_ACCESS_ERR => IBV_WC_REM_ACCESS_ERR,
-        SendStatus::REMOTE_OPERATION_ERR => IBV_WC_REM_OP_ERR,
-        SendStatus::RNR_NAK_RETRY_CNT_ERR => IBV_WC_RNR_RETRY_EXC_ERR,
-        SendStatus::TRANSPORT_RETRY_CNT_ERR => IBV_WC_RETRY_EXC_ERR,
-        SendStatus::WORK_REQUEST_FLUSHED_ERR => IBV_WC_WR_FLUSH_ERR,
-        _ => IBV_WC_GENERAL_ERR,
-    }
-}
-
-#[inline(always)]
-fn receive_error(status: ReceiveStatus) -> ibv_wc_status {
-    match status {
-        ReceiveStatus::LOCAL_ACCESS_ERR => IBV_WC_LOC_ACCESS_ERR,
-        ReceiveStatus::LOCAL_LENGTH_ERR => IBV_WC_LOC_LEN_ERR,
-        ReceiveStatus::LOCAL_QP_OPERATION_ERR => IBV_WC_LOC_QP_OP_ERR,
-        ReceiveStatus::LOCAL_PROTECTION_ERR => IBV_WC_LOC_PROT_ERR,
-        ReceiveStatus::MEMORY_MGT_OPERATION_ERR => IBV_WC_MW_BIND_ERR,
-        ReceiveStatus::REMOTE_INVALID_REQUEST_ERR => IBV_WC_REM_INV_RD_REQ_ERR,
-        ReceiveStatus::WORK_REQUEST_FLUSHED_ERR => IBV_WC_WR_FLUSH_ERR,
-        _ => IBV_WC_GENERAL_ERR,
+impl<Entry> Decoder<'_, Entry> {
+    /// How many requests a CQE has shown to be finished.
+    pub fn finished(&self) -> u16 {
+        self.cons
     }
 }

@@ -1,21 +1,27 @@
 //! The queues that complete in one CQ, and how a CQE names one. A wild or stale name finds nothing.
 
-use std::collections::VecDeque;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use qedr_hsi::{RdmaCqeCommon, RdmaCqeResponder, RdmaCqeType};
 use zerocopy::transmute;
 
-use crate::hw::cpu::atomic::AtomicBool;
-use crate::hw::cq_ring::Cqe;
+use super::arming::Status;
+use super::backlog::Chain;
+use crate::error::{Error, Result};
+use crate::hw::cq_ring::{Cqe, Written};
 use crate::hw::heap::Shared;
-use crate::queue::ledger::{Ledger, ReceiveEntry, SendEntry, SrqUser};
+use crate::queue::ledger::{Ledger, Polled, ReceiveEntry, SendEntry, SrqCounts};
 
 /// A QP's `qp_handle`: its index in each of its CQs, and a generation that no other QP has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Handle(pub u64);
 
 impl Handle {
-    pub fn new(generation: u32, send_index: u16, receive_index: u16) -> Self {
+    pub fn new(send_index: u16, receive_index: u16) -> Self {
+        static GENERATION: AtomicU32 = AtomicU32::new(0);
+        // Never 0, so that a zeroed CQE names no QP.
+        let generation = GENERATION.fetch_add(1, Relaxed) % u32::MAX + 1;
         Self(u64::from(generation) << 32 | u64::from(receive_index) << 16 | u64::from(send_index))
     }
 
@@ -23,6 +29,11 @@ impl Handle {
     pub fn of(cqe: Cqe) -> Self {
         let common: RdmaCqeCommon = transmute!(cqe);
         Self(common.qp_handle.get())
+    }
+
+    #[inline(always)]
+    pub fn in_slot(slot: Written) -> Self {
+        Self::of(slot.words([false, true, false, false]))
     }
 
     #[inline(always)]
@@ -38,14 +49,11 @@ impl Handle {
 
 /// Where a queue is in the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum QueueIndex {
     Qp(u16),
     /// XRC CQEs name their SRQ by its id alone.
     XrcSrq(u16),
 }
-
-/// CQEs that were taken out of the ring before the program asked for them.
-pub type Backlog = VecDeque<(Place, Cqe)>;
 
 #[derive(Clone, Default)]
 pub enum Queue {
@@ -53,93 +61,106 @@ pub enum Queue {
     None,
     Send(Ledger<SendEntry>),
     Receive(Ledger<ReceiveEntry>),
-    Srq(Shared<SrqUser>),
+    Srq(Shared<SrqCounts>),
+    /// A QP on an SRQ, or an XRC SRQ, that is being destroyed. Its CQEs only give the SRQ its room.
+    LeavingSrq(Shared<SrqCounts>),
 }
 
 impl Queue {
-    pub fn is_retired(&self) -> Option<&AtomicBool> {
+    pub fn has_outstanding(&self) -> bool {
         match self {
-            Self::None => None,
-            Self::Send(ledger) => Some(&ledger.is_retired),
-            Self::Receive(ledger) => Some(&ledger.is_retired),
-            Self::Srq(user) => Some(&user.is_retired),
+            Self::None => false,
+            Self::Send(ledger) => ledger.has_outstanding(),
+            Self::Receive(ledger) => ledger.has_outstanding(),
+            Self::Srq(srq) | Self::LeavingSrq(srq) => srq.outstanding() > 0,
         }
     }
 }
 
 #[derive(Default)]
+#[repr(C)]
 pub struct Row {
     pub handle: Handle,
     pub queue: Queue,
     pub qp_num: u32,
-    /// The backlog has `stale` CQEs of this row's earlier queues, and then `set_aside` of this one.
-    pub stale: u32,
-    pub set_aside: u32,
-    /// Requests that are complete, but whose slots the poster does not have back yet.
-    pub withheld: u32,
-    /// The next row that has any.
-    pub next_withheld: Option<Place>,
+    pub backlog: Chain,
+    /// The queue's counts as a slow poll has them, until the NIC knows of the room. For an SRQ,
+    /// `sw_cons` is how many receives that poll has taken.
+    pub withheld: Polled,
+    pub is_withheld: bool,
+    pub next_withheld: Option<QueueIndex>,
+    /// An arming, and a count of requests past which all were posted after it.
+    pub witness: (Status, u16),
 }
 
 #[derive(Default)]
 pub struct Table {
-    pub qps: Vec<Row>,
-    pub xrc_srqs: Vec<Row>,
+    qps: Vec<Row>,
+    xrc_srqs: Vec<Row>,
+    /// It has room for every index, so that destroying a QP allocates nothing.
+    free_indices: Vec<u16>,
 }
 
 impl Table {
     #[inline(always)]
-    fn qp(&self, index: u16, handle: Handle) -> Option<&Row> {
+    pub fn qp(&self, index: u16, handle: Handle) -> Option<&Row> {
         self.qps.get(usize::from(index)).filter(|row| row.handle == handle)
     }
 
-    /// With its QP's number.
     #[inline(always)]
-    pub fn send_queue(&self, handle: Handle) -> Option<(&Ledger<SendEntry>, u32)> {
-        let row = self.qp(handle.send_index(), handle)?;
-        let Queue::Send(ledger) = &row.queue else { return None };
-        Some((ledger, row.qp_num))
-    }
-
-    #[inline(always)]
-    pub fn receive_queue(&self, handle: Handle) -> Option<(&Ledger<ReceiveEntry>, u32)> {
-        let row = self.qp(handle.receive_index(), handle)?;
-        let Queue::Receive(ledger) = &row.queue else { return None };
-        Some((ledger, row.qp_num))
+    pub fn xrc_srq(&self, id: u16) -> Option<&Row> {
+        self.xrc_srqs.get(usize::from(id))
     }
 
     /// The queue that a CQE of any type is about.
-    #[inline(always)]
-    pub fn find(&self, cqe: Cqe) -> Option<(Place, &Row)> {
+    pub fn find(&mut self, cqe: Cqe) -> Option<(QueueIndex, &mut Row)> {
         let (responder, handle): (RdmaCqeResponder, _) = (transmute!(cqe), Handle::of(cqe));
-        let in_qps = |index| Some((Place::Qp(index), self.qp(index, handle)?));
-        match responder.flags.cqe_type() {
-            RdmaCqeType::REQUESTER => {
-                in_qps(handle.send_index()).filter(|(_, row)| matches!(row.queue, Queue::Send(_)))
-            }
-            RdmaCqeType::RESPONDER_RQ => in_qps(handle.receive_index())
-                .filter(|(_, row)| matches!(row.queue, Queue::Receive(_))),
-            RdmaCqeType::RESPONDER_SRQ => {
-                in_qps(handle.receive_index()).filter(|(_, row)| matches!(row.queue, Queue::Srq(_)))
-            }
-            _ => {
-                let id = responder.rq_cons_or_srq_id.get();
-                let row = self.xrc_srqs.get(usize::from(id))?;
-                matches!(row.queue, Queue::Srq(_)).then_some((Place::XrcSrq(id), row))
-            }
+        let kind = responder.flags.cqe_type();
+        let index = match kind {
+            RdmaCqeType::REQUESTER => QueueIndex::Qp(handle.send_index()),
+            RdmaCqeType::RESPONDER_XRC_SRQ => QueueIndex::XrcSrq(responder.rq_cons_or_srq_id.get()),
+            _ => QueueIndex::Qp(handle.receive_index()),
+        };
+        let row = self.row(index)?;
+        let is_xrc = kind == RdmaCqeType::RESPONDER_XRC_SRQ;
+        let is_its_kind = match row.queue {
+            Queue::None => false,
+            Queue::Send(_) => kind == RdmaCqeType::REQUESTER,
+            Queue::Receive(_) => kind == RdmaCqeType::RESPONDER_RQ,
+            Queue::Srq(_) | Queue::LeavingSrq(_) => is_xrc || kind == RdmaCqeType::RESPONDER_SRQ,
+        };
+        (is_its_kind && (is_xrc || row.handle == handle)).then_some((index, row))
+    }
+
+    pub fn row(&mut self, index: QueueIndex) -> Option<&mut Row> {
+        match index {
+            QueueIndex::Qp(index) => self.qps.get_mut(usize::from(index)),
+            QueueIndex::XrcSrq(id) => self.xrc_srqs.get_mut(usize::from(id)),
         }
     }
 
-    /// The rows that `place` is among.
-    pub fn rows_mut(&mut self, place: Place) -> &mut Vec<Row> {
-        match place {
-            Place::Qp(_) => &mut self.qps,
-            Place::XrcSrq(_) => &mut self.xrc_srqs,
+    pub fn take_index(&mut self) -> Result<u16> {
+        if let Some(index) = self.free_indices.pop() {
+            return Ok(index);
         }
+        let index = u16::try_from(self.qps.len());
+        let index = index.map_err(|_| Error::no_memory("65536 queues on one CQ"))?;
+        self.free_indices.try_reserve(self.qps.len() + 1)?;
+        lengthen(&mut self.qps, index).map(|()| index)
     }
 
-    pub fn row_mut(&mut self, place: Place) -> Option<&mut Row> {
-        let (Place::Qp(index) | Place::XrcSrq(index)) = place;
-        self.rows_mut(place).get_mut(usize::from(index))
+    pub fn free_index(&mut self, index: u16) {
+        self.free_indices.push(index);
     }
+
+    pub fn make_xrc_row(&mut self, id: u16) -> Result<()> {
+        lengthen(&mut self.xrc_srqs, id)
+    }
+}
+
+fn lengthen(rows: &mut Vec<Row>, last: u16) -> Result<()> {
+    let length = rows.len().max(usize::from(last) + 1);
+    rows.try_reserve(length - rows.len())?;
+    rows.resize_with(length, Row::default);
+    Ok(())
 }

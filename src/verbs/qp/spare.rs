@@ -39,7 +39,8 @@ pub struct Spare(Blank<NoQueues>);
 
 struct NoQueues;
 
-impl Body for NoQueues {
+// SAFETY: the header is C data that starts as the public struct, with its context.
+unsafe impl Body for NoQueues {
     type Header = provider::Qp;
     type Public = ibv_qp;
 }

@@ -1,29 +1,34 @@
 //! The provider's objects, built on ordinary memory that the caller plays the NIC in.
 
 use std::mem::transmute;
+use std::ops::Deref;
 
 use arbitrary::Arbitrary;
 use qedr_rs::error::Error;
 use qedr_rs::hw::cq_ring::CqRing;
 use qedr_rs::hw::doorbell::{Doorbell, Register, Word};
 use qedr_rs::hw::heap::Shared;
-use qedr_rs::hw::lock::Users;
+use qedr_rs::hw::lock::LockMode;
 use qedr_rs::hw::pages::Pages;
 use qedr_rs::hw::ring::Ring;
 use qedr_rs::hw::shuffle::Vector;
 use qedr_rs::hw::window::{DoorbellPage, Windows};
-use qedr_rs::queue::cq::{CompletionQueue, CqSetup, LEAST_SPARE};
-use qedr_rs::queue::pair::{Modification, Places, QueuePair, ReceiveSource};
+use qedr_rs::queue::cq::{CompletionQueue, CqSetup};
+use qedr_rs::queue::growth::{Demand, KernelCq, Rings, Seat};
+use qedr_rs::queue::pair::{Bindings, Modification, QueuePair, ReceiveSource};
 use qedr_rs::queue::receive::ReceiveSetup;
 use qedr_rs::queue::send::{DpmLimits, SendCaps, SendSetup};
 use qedr_rs::queue::shared_receive::SharedReceiveQueue;
-use qedr_rs::verbs::object::{Blank, Body, Doomed, Object};
-use qedr_rs::verbs::{poll, queues, variants};
+use qedr_rs::verbs::object::{Blank, Body, Object};
+use qedr_rs::verbs::{object, poll, queues, variants};
 use rdma_core_sys::verbs::*;
 
 pub const EDPM_LIMIT: u16 = 256;
 pub const LDPM_LIMIT: u16 = 8192;
 pub const CQ_ICID: u16 = 0x0c0d;
+
+/// Half are the slack, and half the credits.
+pub const SPARE_SLOTS: u32 = 16;
 
 const WINDOW_BYTES: usize = 1024;
 const FIRST_REGISTER: usize = 2048;
@@ -92,8 +97,14 @@ pub struct Settings {
 }
 
 impl Settings {
-    fn users(self) -> Users {
-        variants::users(None, self.one_thread)
+    fn lock_mode(self) -> LockMode {
+        match self.one_thread {
+            // SAFETY: a test that sets this makes its calls on each queue in turn.
+            true => unsafe { LockMode::one_thread_at_a_time() },
+            // Both kinds of fence get their turn.
+            false if self.portable => LockMode::any_thread(),
+            false => LockMode::any_thread().extended(),
+        }
     }
 
     pub fn has_edpm(self) -> bool {
@@ -148,39 +159,96 @@ impl<B: Body> Owned<B> {
 impl<B: Body> Drop for Owned<B> {
     fn drop(&mut self) {
         // SAFETY: the object is live, and this is its one owner.
-        unsafe { transmute::<*mut B::Public, Doomed<B>>(self.0) }.destroy(|_| Ok(())).unwrap();
+        unsafe { transmute::<*mut B::Public, object::Owned<B>>(self.0) }
+            .destroy(|_| Ok(()))
+            .unwrap();
     }
 }
 
-pub struct Cq {
-    pub object: Owned<queues::Cq>,
+/// One of a CQ's rings, as the NIC sees it.
+#[derive(Clone, Copy)]
+pub struct CqMemory {
     pub ring: Memory,
     pub bell: Bell,
 }
 
+fn kernel_cq(settings: Settings, slots: u32, spare: u32) -> (KernelCq, CqMemory) {
+    let (ring, (doorbell, bell)) = (CqRing::new(slots).unwrap(), doorbell(&page(), 0));
+    let memory = CqMemory { ring: Memory::of(ring.pages()), bell };
+    let setup = CqSetup {
+        ring,
+        spare: if settings.stock_doorbells { 0 } else { spare },
+        icid: CQ_ICID,
+        doorbell,
+        has_channel: false,
+        stock_doorbells: settings.stock_doorbells,
+        pollers: settings.lock_mode(),
+        tally: None,
+    };
+    (KernelCq::new(CompletionQueue::new(setup).unwrap(), 0), memory)
+}
+
+/// It derefs to its first ring.
+pub struct Cq {
+    pub object: Owned<queues::Cq>,
+    first: CqMemory,
+    settings: Settings,
+}
+
+impl Deref for Cq {
+    type Target = CqMemory;
+
+    fn deref(&self) -> &CqMemory {
+        &self.first
+    }
+}
+
 impl Cq {
     pub fn new(settings: Settings) -> Self {
-        let (ring, (doorbell, bell)) = (CqRing::new(128).unwrap(), doorbell(&page(), 0));
-        let memory = Memory::of(ring.pages());
-        let Settings { stock_doorbells, .. } = settings;
-        let (spare, pollers) = (if stock_doorbells { 0 } else { LEAST_SPARE }, settings.users());
-        let setup =
-            CqSetup { ring, spare, icid: CQ_ICID, doorbell, stock_doorbells, pollers, tally: None };
-        let mut blank = Blank::<queues::Cq>::new().unwrap();
-        poll::install(blank.header());
-        let cq = queues::Cq { queue: CompletionQueue::new(setup).unwrap(), domain: None };
-        Self { object: Owned(blank.finish(cq)), ring: memory, bell }
+        Self::with_spare(settings, SPARE_SLOTS)
     }
 
-    pub fn queue(&self) -> &Shared<CompletionQueue> {
-        &self.object.body().queue
+    pub fn with_spare(settings: Settings, spare: u32) -> Self {
+        let (ring, first) = kernel_cq(settings, 128, spare);
+        let mut blank = Blank::<queues::Cq>::new().unwrap();
+        poll::install(blank.header());
+        let (channel, pollers) = (std::ptr::null_mut(), settings.lock_mode());
+        let later = queues::RingSettings { channel, vector: 0, pollers };
+        let cq = queues::Cq::new(Rings::new(ring).unwrap(), later, None);
+        Self { object: Owned(blank.finish(cq)), first, settings }
+    }
+
+    fn seat(&self, demand: Demand) -> Seat {
+        self.object.body().rings.seat(demand).unwrap()
+    }
+
+    /// Of the newest ring.
+    pub fn depth(&self) -> u32 {
+        self.seat(Demand::Own(0)).queue.depth()
+    }
+
+    /// Gives the new ring if it grew, or the errno.
+    pub fn resize(&self, depth: u32, kernel_agrees: bool) -> Result<Option<CqMemory>, i32> {
+        let mut added = None;
+        let create = |depth| {
+            kernel_agrees.then_some(()).ok_or(Error::OUT_OF_MEMORY)?;
+            let (ring, memory) = kernel_cq(self.settings, depth + SPARE_SLOTS + 1, SPARE_SLOTS);
+            added = Some(memory);
+            Ok(ring)
+        };
+        let show = |shown| assert!(shown >= depth);
+        let outcome = self.object.body().rings.resize((depth, u32::MAX), create, show);
+        outcome.map(|()| added).map_err(|error| error.errno)
     }
 
     /// What `ibv_create_qp` does to its CQs when the kernel refuses.
     pub fn fail_to_create_qp(&self, receive_cq: &Self) {
-        Places::new(self.queue(), Some(receive_cq.queue())).unwrap();
+        let [send, receive] = [self, receive_cq].map(|cq| cq.seat(Demand::Own(1)));
+        Bindings::new(&send.queue, Some(&receive.queue)).unwrap();
     }
+}
 
+impl CqMemory {
     pub fn slots(&self) -> u32 {
         self.ring.length as u32 / 32
     }
@@ -201,15 +269,16 @@ pub struct Srq {
 impl Srq {
     /// An XRC SRQ has a CQ and an id.
     pub fn new(settings: Settings, depth: u16, xrc: Option<(&Cq, u16)>) -> Self {
-        let mut queue = SharedReceiveQueue::new(depth, settings.users()).unwrap();
-        if let Some((cq, id)) = xrc {
-            queue.complete_in(cq.queue(), id).unwrap();
+        let mut queue = SharedReceiveQueue::new(depth, settings.lock_mode()).unwrap();
+        let seat = xrc.map(|(cq, _)| cq.seat(Demand::Own(depth.into())));
+        if let Some((seat, (_, id))) = seat.as_ref().zip(xrc) {
+            queue.complete_in(&seat.queue, id).unwrap();
         }
         let receiver = queue.receiver.lock();
         let ring = Memory::of(receiver.ring_pages());
         let producers = Memory::of(receiver.producer_pages()).part(0, 8);
         drop(receiver);
-        let srq = queues::Srq { queue, id: xrc.map_or(0, |xrc| xrc.1), domain: None };
+        let srq = queues::Srq { queue, id: xrc.map_or(0, |xrc| xrc.1), seat, domain: None };
         Self { object: Owned(Blank::new().unwrap().finish(srq)), ring, producers }
     }
 }
@@ -244,12 +313,20 @@ pub struct Qp {
 impl Qp {
     /// The QP starts in RTS.
     pub fn new(settings: Settings, spec: QpSpec, send_cq: &Cq, receiver: Receiver) -> Self {
-        let receive_cq = match receiver {
-            Receiver::Own(cq) | Receiver::Shared(cq, _) => Some(cq.queue()),
-            Receiver::None => None,
-        };
-        let places = Places::new(send_cq.queue(), receive_cq).unwrap();
-        let (handle, page, depth) = (places.handle(), page(), spec.depth);
+        let own = Demand::Own(spec.depth.into());
+        let (send_seat, receive_seat) = (
+            send_cq.seat(own),
+            match receiver {
+                Receiver::Own(cq) => Some(cq.seat(own)),
+                Receiver::Shared(cq, srq) => {
+                    Some(cq.seat(Demand::of_srq(&srq.object.body().queue)))
+                }
+                Receiver::None => None,
+            },
+        );
+        let receive_cq = receive_seat.as_ref().map(|seat| &seat.queue);
+        let bindings = Bindings::new(&send_seat.queue, receive_cq).unwrap();
+        let (handle, page, depth) = (bindings.handle(), page(), spec.depth);
         let Settings { stock_doorbells, .. } = settings;
 
         let (ring, (sq_doorbell, send_bell)) = (Ring::new(depth, 18).unwrap(), doorbell(&page, 0));
@@ -259,7 +336,7 @@ impl Qp {
             depth,
             icid: spec.number,
             doorbell: sq_doorbell,
-            windows: Windows::new(&page, None),
+            windows: Windows::common(&page),
             caps: SendCaps {
                 max_inline: settings.max_inline(),
                 sq_sig_all: spec.signal_all,
@@ -272,7 +349,6 @@ impl Qp {
                 edpm: settings.has_edpm().then_some(EDPM_LIMIT),
                 ldpm: (!settings.no_ldpm).then_some(LDPM_LIMIT),
             },
-            stock_doorbells,
             is_extended: true,
             tally: None,
         };
@@ -291,7 +367,7 @@ impl Qp {
             Receiver::None => ReceiveSource::None,
         };
 
-        let pair = QueuePair::new(places, spec.number.into(), send, source, settings.users());
+        let pair = QueuePair::new(bindings, spec.number.into(), send, source, settings.lock_mode());
         let cpu = (!settings.portable).then(|| Vector::detect().expect("a CPU with SSSE3"));
         let mut blank = Blank::<queues::Qp>::new().unwrap();
         variants::install_batch(&mut blank.header().public, cpu);
@@ -299,8 +375,8 @@ impl Qp {
             queues: queues::Queues::Pair(pair.unwrap()),
             capacity: ibv_qp_cap::default(),
             sq_sig_all: spec.signal_all,
-            has_srq: matches!(receiver, Receiver::Shared(..)),
-            number: Default::default(),
+            kernel: Default::default(),
+            seats: [Some(send_seat), receive_seat],
             domain: None,
         }));
         let window = Memory::of(page.pages()).part(0, WINDOW_BYTES);
@@ -323,7 +399,7 @@ impl Qp {
     }
 
     pub fn modify(&self, change: Modification, kernel_agrees: bool) {
-        let kernel = |_| kernel_agrees.then_some(()).ok_or(Error::invalid("the kernel refused"));
+        let kernel = || kernel_agrees.then_some(()).ok_or(Error::invalid("the kernel refused"));
         assert_eq!(
             self.object.body().pair().unwrap().modify(change, kernel).is_ok(),
             kernel_agrees

@@ -6,6 +6,7 @@
 
 #[allow(unsafe_code)]
 pub mod device;
+pub mod growth;
 mod model;
 pub mod request;
 pub mod step;

@@ -125,8 +125,13 @@ pub enum Control {
     Event {
         cq: u8,
     },
+    /// Within the ring. [`growth`](crate::growth) has the rest.
     Resize {
         cq: u8,
         depth: u8,
+    },
+    /// The NIC drops the CQ's doorbells, or the kernel ends that by ringing the recovery record.
+    DropOrRecover {
+        cq: u8,
     },
 }

@@ -203,6 +203,12 @@ impl Cqe {
         self
     }
 
+    #[must_use]
+    pub fn with_srq_wr_id(mut self, id: u64) -> Self {
+        self.0[..8].copy_from_slice(&id.to_le_bytes());
+        self
+    }
+
     pub fn kind(&self) -> CqeType {
         [CqeType::Requester, CqeType::Rq, CqeType::Srq, CqeType::Xrc]
             [usize::from(self.0[30] >> 1 & 3)]

@@ -3,7 +3,7 @@
 use rdma_core_sys::verbs::*;
 
 use crate::device::{QpSpec, Receiver, Settings};
-use crate::model::{CqState, ModelCq, ModelQp, ModelSrq, Queue};
+use crate::model::{ModelCq, ModelQp, ModelSrq, Queue};
 use crate::step::{Aim, Control, Kind, NewQp, Step};
 use crate::verbs::Completion;
 use crate::wire::{Cqe, CqeType};
@@ -19,8 +19,8 @@ struct Slot {
 }
 
 impl Slot {
-    /// The CQE that flushes each of its queues, with its CQ and the state that creates the queue.
-    fn flushes(&self) -> impl Iterator<Item = (usize, Cqe, ibv_qp_state)> + use<> {
+    /// The CQE that flushes each of its queues, with its CQ.
+    fn flushes(&self) -> impl Iterator<Item = (usize, Cqe)> + use<> {
         let flush = |queue: &Queue, kind, status| {
             let cqe = Cqe::default().aimed(kind, self.qp.real.handle, queue.posted() as u16);
             (queue.waiting() > 0).then(|| cqe.with_status(status))
@@ -31,8 +31,8 @@ impl Slot {
             .receives
             .as_ref()
             .and_then(|queue| flush(queue, CqeType::Rq, Cqe::RECEIVE_FLUSH));
-        let receives = receives.map(|cqe| (self.receive_cq, cqe, IBV_QPS_RTR));
-        receives.into_iter().chain(sends.map(|cqe| (self.send_cq, cqe, IBV_QPS_RTS)))
+        let receives = receives.map(|cqe| (self.receive_cq, cqe));
+        receives.into_iter().chain(sends.map(|cqe| (self.send_cq, cqe)))
     }
 
     /// Whether `cqe`, found in CQ number `cq`, is about one of this QP's queues.
@@ -52,14 +52,19 @@ fn is_for_xrc_srq(cq: usize, cqe: &Cqe) -> bool {
     cq == 0 && cqe.kind() == CqeType::Xrc && cqe.count() == XRC_SRQ_ID
 }
 
-/// CQEs of a queue that is gone free their slots at once, unless a poll is open.
-fn forget(cq: &mut ModelCq, mut is_gone: impl FnMut(&Cqe) -> bool) {
+/// CQEs of a queue that is gone free their slots at once, if it `has_requests`. Otherwise they were
+/// strays all along, and keep their slots until they are polled.
+fn forget(
+    cq: &mut ModelCq,
+    has_requests: impl Fn(&Cqe) -> bool,
+    mut is_gone: impl FnMut(&Cqe) -> bool,
+) {
     cq.waiting.retain_mut(|waiting| {
-        let is_gone = is_gone(&waiting.cqe);
+        let (frees_slot, is_gone) = (has_requests(&waiting.cqe), is_gone(&waiting.cqe));
         if is_gone {
             waiting.cqe = Cqe::default();
         }
-        !is_gone || cq.is_open
+        !(is_gone && frees_slot)
     });
 }
 
@@ -133,7 +138,6 @@ impl World {
             Step::Control(control) => self.control(control),
         }
         self.check_room();
-        self.take_software_flushes();
         completions
     }
 
@@ -144,24 +148,13 @@ impl World {
             self.end_poll(cq);
         }
         for index in 0..QPS {
-            for (cq, cqe, _) in self.slots[index].flushes() {
+            for (cq, cqe) in self.slots[index].flushes() {
                 self.write(cq, cqe);
                 self.drain(cq);
             }
         }
         assert!(self.slots.iter().all(|slot| slot.qp.sends.waiting() == 0));
         self.srqs.into_iter().for_each(ModelSrq::finish);
-    }
-
-    /// They are polled at once, as the provider may merge two flushes of one queue.
-    fn take_software_flushes(&mut self) {
-        let due = |slot: &Slot| {
-            slot.flushes().filter(|flush| slot.qp.flushes(flush.2)).collect::<Vec<_>>()
-        };
-        for (cq, cqe, _) in self.slots.iter().flat_map(due).collect::<Vec<_>>() {
-            self.cqs[cq].imagine(cqe);
-            self.drain(cq);
-        }
     }
 
     fn drain(&mut self, cq: usize) {
@@ -188,8 +181,9 @@ impl World {
         }
     }
 
-    /// A QP that is about to post, and so may look at the CQEs that wait.
-    fn sender(&mut self, qp: u8) -> (&mut ModelQp, CqState) {
+    /// A QP that is about to post, and so may look at the CQEs that wait. With it, whether
+    /// its CQ welcomes added signals.
+    fn sender(&mut self, qp: u8) -> (&mut ModelQp, bool) {
         let index = self.slot(qp).send_cq;
         let cq = &self.cqs[index];
         for waiting in cq.waiting.iter().filter(|waiting| waiting.cqe.kind() == CqeType::Requester)
@@ -198,14 +192,21 @@ impl World {
                 slot.qp.sends.show(&waiting.cqe, false);
             }
         }
-        let state = CqState { is_armed: cq.is_armed(), is_being_polled: cq.is_open };
-        (&mut self.slot(qp).qp, state)
+        let (welcomes_signals, is_short) = (cq.arming.welcomes_signals(), cq.waiting.len() <= 64);
+        let qp = &mut self.slot(qp).qp;
+        // One post looks only so far.
+        qp.sends.is_in_sight &= is_short;
+        (qp, welcomes_signals)
     }
 
     /// The waiting CQEs that the provider cannot have dropped.
     fn sure_cqes(&self, cq: usize) -> usize {
         let is_receive = |cqe: &Cqe| {
-            cqe.kind() != CqeType::Requester && self.slots.iter().any(|slot| slot.owns(cq, cqe))
+            cqe.kind() != CqeType::Requester
+                && self
+                    .slots
+                    .iter()
+                    .any(|slot| slot.owns(cq, cqe) && slot.qp.state != IBV_QPS_RESET)
         };
         self.cqs[cq].waiting.iter().filter(|waiting| is_receive(&waiting.cqe)).count()
     }
@@ -268,47 +269,65 @@ impl World {
             }
             Control::Enter { qp, state } => {
                 let state = u32::from(state) % (IBV_QPS_ERR + 1);
-                if state == IBV_QPS_RESET && self.slot(qp).qp.state != state {
+                let qp_before = &self.slot(qp).qp;
+                let was_reset = qp_before.state == IBV_QPS_RESET;
+                if qp_before.can_enter(state) && was_reset != (state == IBV_QPS_RESET) {
                     self.purge(qp, false);
                 }
                 self.slot(qp).qp.enter(state);
             }
             Control::Loopback { qp, on } => self.slot(qp).qp.set_loopback(on),
             Control::ReplaceXrcSrq => {
-                forget(&mut self.cqs[0], |cqe| is_for_xrc_srq(0, cqe));
+                forget(&mut self.cqs[0], |_| true, |cqe| is_for_xrc_srq(0, cqe));
+                self.hide_from_posters();
                 self.srqs.pop();
                 self.srqs.push(ModelSrq::new(self.settings, Some((&self.cqs[0].real, XRC_SRQ_ID))));
             }
             Control::Arm { cq, solicited_only } => {
                 let is_waiting = self.sure_cqes(usize::from(cq % 2)) > 0;
                 self.cq(cq).arm(solicited_only, is_waiting);
+                for slot in &mut self.slots {
+                    let sends = (slot.send_cq, Some(&mut slot.qp.sends));
+                    for (index, queue) in [sends, (slot.receive_cq, slot.qp.receives.as_mut())] {
+                        if let Some(queue) = queue.filter(|_| index == usize::from(cq % 2)) {
+                            queue.before_arming = queue.posted();
+                        }
+                    }
+                }
             }
             Control::Event { cq } => self.cq(cq).event(),
             Control::Resize { cq, depth } => {
-                let cq = usize::from(cq % 2);
-                self.end_poll(cq);
-                self.check_room();
-                let completions = self.sure_cqes(cq);
-                let senders = self.slots.iter().filter(|slot| slot.send_cq == cq);
-                let added = senders.map(|slot| slot.qp.sends.added_signals()).sum();
-                self.cqs[cq].resize(u32::from(depth).max(1), completions, added);
+                let completions = self.sure_cqes(usize::from(cq % 2));
+                self.cq(cq).shrink(u32::from(depth).max(1), completions);
             }
+            Control::DropOrRecover { cq } => match self.cq(cq).arming.is_dropping {
+                true => self.cq(cq).recover(),
+                false => self.cq(cq).arming.is_dropping = true,
+            },
         }
-        // A change that an open poll held up is made as that poll goes on.
-        let is_change = matches!(control, Control::Replace { .. } | Control::ReplaceXrcSrq)
-            || matches!(*control, Control::Enter { qp, .. } if self.slot(qp).qp.state == IBV_QPS_RESET);
-        for cq in (0..2).filter(|_| is_change) {
-            if self.cqs[cq].is_open {
-                self.drain(cq);
-            }
-        }
+        self.check_room();
+    }
+
+    /// A control verb may have moved CQEs from the ring, where posters look, to the backlog.
+    fn hide_from_posters(&mut self) {
+        self.slots.iter_mut().for_each(|slot| slot.qp.sends.is_in_sight = false);
     }
 
     /// Drops a QP's waiting CQEs. Those of its SRQ outlast a reset, and else give their room back.
     fn purge(&mut self, qp: u8, destroyed: bool) {
+        self.hide_from_posters();
         let slot = &self.slots[usize::from(qp) % QPS];
+        let shared = self.srqs[0].queue.waiting();
+        let has_requests = |cqe: &Cqe| {
+            !destroyed
+                || 0 < match cqe.kind() {
+                    CqeType::Requester => slot.qp.sends.waiting(),
+                    CqeType::Rq => slot.qp.receives.as_ref().map_or(0, Queue::waiting),
+                    CqeType::Srq | CqeType::Xrc => shared,
+                }
+        };
         for (index, cq) in self.cqs.iter_mut().enumerate() {
-            forget(cq, |cqe| match (slot.owns(index, cqe), cqe.kind()) {
+            forget(cq, has_requests, |cqe| match (slot.owns(index, cqe), cqe.kind()) {
                 (true, CqeType::Srq) if destroyed => {
                     self.srqs[0].queue.complete_shared(cqe, 0);
                     true
@@ -367,13 +386,17 @@ impl World {
         }
         let Some(slot) = self.slots.iter_mut().find(|slot| slot.owns(cq, cqe)) else { return true };
         let qp_num = slot.qp.spec.number.into();
-        match (cqe.kind(), &mut slot.qp.receives) {
-            (CqeType::Requester, _) => slot.qp.sends.complete_sends(cqe, output),
-            (_, Some(receives)) => receives.complete_receives(cqe, qp_num, output),
+        let (is_used_up, queue) = match (cqe.kind(), &mut slot.qp.receives) {
+            (CqeType::Requester, _) => (slot.qp.sends.complete_sends(cqe, output), &slot.qp.sends),
+            (_, Some(receives)) => (receives.complete_receives(cqe, qp_num, output), &*receives),
             (_, None) => {
                 output.0.extend(self.srqs[0].queue.complete_shared(cqe, qp_num));
-                true
+                return true;
             }
+        };
+        if queue.finished > queue.before_arming {
+            self.cqs[cq].arming.note_evidence();
         }
+        is_used_up
     }
 }

@@ -5,6 +5,7 @@ use arbitrary::{Arbitrary, Unstructured};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use qedr_rig::device::{Cq, Qp, QpSpec, Receiver, Settings};
+use qedr_rig::growth::{GrowingCq, GrowthStep};
 use qedr_rig::request::{Buffer, Opcode, Receive, Send};
 use qedr_rig::step::{Aim, Control, Interface, Step};
 use qedr_rig::wire::{Cqe, CqeType};
@@ -63,6 +64,36 @@ proptest! {
             world.step(step);
         }
         world.finish();
+    }
+
+    #[test]
+    fn armings_lose_no_wake_up(
+        settings in fuzzed(),
+        choices in prop::collection::vec((0..12_u8, any::<bool>()), 0..600),
+    ) {
+        let mut world = World::new(settings);
+        for (choice, flag) in choices {
+            let send = Send { signalled: flag, ..inline_send(Opcode::Send, &[]) };
+            let completion = Aim { qp: 3, kind: CqeType::Requester, requests: 1, succeeds: flag };
+            world.step(&match choice {
+                0 => Step::Control(Control::Arm { cq: 0, solicited_only: flag }),
+                1 => Step::Control(Control::Event { cq: 0 }),
+                2 => Step::Control(Control::DropOrRecover { cq: 0 }),
+                3..=5 => Step::Send { qp: 3, interface: Interface::PostSend, requests: vec![send] },
+                6..=8 => Step::Complete(completion, Cqe::default().with_status(Cqe::SEND_FLUSH)),
+                _ => poll(0, 4),
+            });
+        }
+        world.finish();
+    }
+
+    #[test]
+    fn a_cq_that_grows_follows_its_model(settings in fuzzed(), steps in prop::collection::vec(fuzzed(), 0..100)) {
+        let mut cq = GrowingCq::new(settings);
+        cq.step(GrowthStep::Create { extra_depth: 80 });
+        cq.step(GrowthStep::Resize { depth: 50, kernel_agrees: true });
+        steps.into_iter().for_each(|step| cq.step(step));
+        prop_assert!(cq.finish() > 1);
     }
 
     #[test]
@@ -164,7 +195,6 @@ fn a_cq_polled_one_at_a_time_holds_its_full_depth_on_every_lap() {
             world.step(&poll(0, 1));
         }
     }
-    world.step(&Step::Control(Control::Resize { cq: 0, depth: 127 }));
     world.finish();
 }
 

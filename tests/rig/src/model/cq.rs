@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use crate::device::{CQ_ICID, Cq, Settings};
+use super::arming::Arming;
+use crate::device::{CQ_ICID, Cq, SPARE_SLOTS, Settings};
 use crate::wire::Cqe;
 
 /// A CQE that the program has not polled past. The provider may have taken it from the ring.
@@ -24,14 +25,9 @@ pub struct ModelCq {
     produced: u32,
     /// The count in the last doorbell.
     reported: u32,
-    /// The flags that doorbells must carry until the event.
-    arm_flags: u8,
-    /// The widest of the armings that the NIC may hold. A record must bring it back.
-    held_flags: u8,
-    /// A CQE has come since the NIC last heard the flags. Until then an event is an earlier one's.
-    is_answered: bool,
-    /// A doorbell has repeated them, after which the provider may wait for a later CQE.
-    was_repeated: bool,
+    /// The count in the last one that the NIC did not drop.
+    heard: u32,
+    pub arming: Arming,
     stock_doorbells: bool,
 }
 
@@ -45,10 +41,8 @@ impl ModelCq {
             is_open: false,
             produced: 0,
             reported: 0,
-            arm_flags: 0,
-            held_flags: 0,
-            is_answered: false,
-            was_repeated: false,
+            heard: 0,
+            arming: Arming::default(),
             stock_doorbells: settings.stock_doorbells,
         }
     }
@@ -56,19 +50,19 @@ impl ModelCq {
     /// How many more CQEs the program has been promised room for.
     pub fn promised_room(&self) -> u32 {
         let used = self.waiting.iter().filter(|waiting| !waiting.is_extra).count();
-        self.real.queue().depth().saturating_sub(used as u32)
+        self.real.depth().saturating_sub(used as u32)
     }
 
     pub fn write(&mut self, cqe: Cqe, is_extra: bool) {
         assert!(self.produced - self.reported < self.real.slots() - 1, "the CQ overran");
+        if self.arming.is_dropping && self.produced - self.heard >= self.real.slots() - 1 {
+            // The NIC would overflow by the count that it has, so the kernel must be quick.
+            self.recover();
+        }
         self.store(self.produced, cqe);
         self.waiting.push_back(Waiting { cqe, position: self.produced, is_extra });
-        (self.produced, self.is_answered) = (self.produced + 1, true);
-    }
-
-    /// The flush of a queue that the NIC does not know, which takes no slot.
-    pub fn imagine(&mut self, cqe: Cqe) {
-        self.waiting.push_back(Waiting { cqe, position: self.produced, is_extra: true });
+        self.produced += 1;
+        self.arming.write_cqe(cqe.status() != 0);
     }
 
     fn store(&mut self, position: u32, cqe: Cqe) {
@@ -82,62 +76,52 @@ impl ModelCq {
     /// With a completion `is_waiting`, the NIC must know of a CQE to raise the event for.
     pub fn arm(&mut self, solicited_only: bool, is_waiting: bool) {
         self.real.arm(solicited_only);
-        let earlier = if self.is_armed() { self.held_flags } else { 0 };
-        self.arm_flags = if solicited_only { 0x08 } else { 0x10 };
-        (self.held_flags, self.is_answered) = (earlier.max(self.arm_flags), false);
+        let consumed = self.real.bell.register.all()[4..].try_into().unwrap();
+        self.arming.arm(solicited_only, u32::from_le_bytes(consumed));
         assert!(self.hear_doorbell(), "arming rings");
-        self.was_repeated = false;
         assert!(!is_waiting || self.reported < self.produced, "no event will come");
     }
 
+    /// Reads an event, if there is one.
     pub fn event(&mut self) {
-        self.real.event();
-        self.arm_flags = 0;
-        if self.is_answered && !self.was_repeated {
-            self.held_flags = 0;
+        if self.arming.read_event() {
+            self.real.event();
         }
-        self.check_recorded_flags();
     }
 
-    pub fn is_armed(&self) -> bool {
-        self.arm_flags != 0 || self.held_flags != 0 && !self.is_answered
+    /// The kernel rings the recovery record, and the NIC hears doorbells again.
+    pub fn recover(&mut self) {
+        self.heard = self.reported;
+        self.arming.recover(self.real.bell.record.all()[2]);
     }
 
-    /// At least `completions` of the waiting CQEs are real, and `added` signals may hold slots.
-    pub fn resize(&mut self, depth: u32, completions: usize, added: u32) {
-        let outcome = self.real.queue().resize(depth).map_err(|error| error.errno);
-        match outcome {
-            Err(libc::EINVAL) => assert!((depth as usize) < self.waiting.len()),
-            Err(errno) => assert!(errno == libc::EOPNOTSUPP && depth + added >= self.real.slots()),
-            Ok(()) => assert!(depth < self.real.slots() && (depth + added) as usize >= completions),
+    /// At least `completions` of the waiting CQEs are real.
+    pub fn shrink(&mut self, depth: u32, completions: usize) {
+        match self.real.resize(depth.min(self.real.depth()), false) {
+            Err(errno) => assert!(errno == libc::EINVAL && (depth as usize) < self.waiting.len()),
+            // The provider counts each credit as a CQE that may be an added signal's.
+            Ok(_) => assert!((depth + SPARE_SLOTS / 2) as usize >= completions),
         }
-        assert!(outcome.is_err() || self.real.queue().depth() >= depth);
     }
 
     /// Returns whether it was rung.
     pub fn hear_doorbell(&mut self) -> bool {
         let Some(word) = self.real.bell.register.take() else { return false };
-        let (head, count) = word.split_at(4);
-        assert_eq!(head, [&CQ_ICID.to_le_bytes()[..], &[self.arm_flags, 1]].concat());
+        let (flags, count) = (word[2], u32::from_le_bytes(word[4..].try_into().unwrap()));
+        assert_eq!(word[..4], [&CQ_ICID.to_le_bytes()[..], &[flags, 1]].concat());
         let mut record = self.real.bell.record.all();
-        record[2] = self.arm_flags;
+        record[2] = flags;
         assert_eq!(record, word, "the recovery record");
-        self.check_recorded_flags();
-        if self.arm_flags != 0 {
-            (self.is_answered, self.was_repeated) = (false, true);
-        }
-        let count = u32::from_le_bytes(count.try_into().unwrap());
+        self.arming.note_count(count, self.real.slots());
+        self.arming.hear(flags, self.stock_doorbells);
         assert!((self.reported..=self.produced).contains(&count), "a doorbell for {count} CQEs");
         // These slots are the NIC's again, so the provider must have what it needs of them.
         (self.reported..count).for_each(|position| self.store(position, Cqe::default()));
         self.reported = count;
+        if !self.arming.is_dropping {
+            self.heard = count;
+        }
         true
-    }
-
-    fn check_recorded_flags(&self) {
-        let flags = self.real.bell.record.all()[2];
-        assert!(!self.is_armed() || flags >= self.held_flags, "the record lost an arming");
-        assert!(self.held_flags != 0 || flags == 0, "the record kept a spent arming");
     }
 
     /// Holds at any moment at which the program could post. Added signals are `owed` their slots.
@@ -145,9 +129,9 @@ impl ModelCq {
         self.hear_doorbell();
         let room = self.real.slots() - 1 - (self.produced - self.reported);
         assert!(room >= self.promised_room() + owed, "the NIC knows of room for only {room} CQEs");
-        // The NIC raises an event for any CQE that it believes unconsumed.
+        self.arming.check_record(self.real.bell.record.all()[2]);
         let polled = self.waiting.front().map_or(self.produced, |oldest| oldest.position);
-        assert!(self.reported >= polled || !self.is_armed() && !self.stock_doorbells);
+        assert!(self.reported >= polled || !self.stock_doorbells, "stock rings after each poll");
     }
 }
 

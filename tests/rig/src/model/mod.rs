@@ -1,12 +1,13 @@
 //! Each object beside a simple account of it. Every call checks the one against the other.
 
+mod arming;
 mod cq;
 mod qp;
 mod queue;
 mod srq;
 
 pub use cq::ModelCq;
-pub use qp::{CqState, Interface, ModelQp};
+pub use qp::{Interface, ModelQp};
 pub use queue::Queue;
 pub use srq::ModelSrq;
 

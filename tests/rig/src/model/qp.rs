@@ -23,13 +23,8 @@ pub enum Interface {
 struct Batch {
     requests: Vec<Send>,
     errno: Option<i32>,
-}
-
-/// What a send's CQ is doing.
-#[derive(Clone, Copy)]
-pub struct CqState {
-    pub is_armed: bool,
-    pub is_being_polled: bool,
+    /// The program had polled every earlier send when the second request started.
+    started_idle: bool,
 }
 
 pub struct ModelQp {
@@ -39,8 +34,6 @@ pub struct ModelQp {
     xrc: bool,
     loopback: bool,
     pub state: ibv_qp_state,
-    /// The furthest of RTR and RTS that the firmware has seen since RESET.
-    reached: ibv_qp_state,
     previous_size: u8,
     batch: Option<Batch>,
     pub sends: Queue,
@@ -59,7 +52,6 @@ impl ModelQp {
             xrc: matches!(receiver, Receiver::None),
             loopback: false,
             state: IBV_QPS_RTS,
-            reached: IBV_QPS_RTS,
             previous_size: 0,
             batch: None,
         }
@@ -83,29 +75,25 @@ impl ModelQp {
     pub fn enter(&mut self, state: ibv_qp_state) {
         let is_allowed = self.can_enter(state);
         self.real.modify(Modification { state: Some(state), is_loopback: None }, is_allowed);
-        if is_allowed && std::mem::replace(&mut self.state, state) != state {
-            match state {
-                IBV_QPS_RESET => self.restart(),
-                IBV_QPS_RTR | IBV_QPS_RTS => self.reached = state,
-                _ => {}
-            }
+        let before = self.state;
+        if is_allowed {
+            self.state = state;
+        }
+        if self.state == IBV_QPS_RESET && before != IBV_QPS_RESET {
+            self.restart();
         }
         self.check_send_doorbell(false);
-        self.check_receive_doorbell(is_allowed && state == IBV_QPS_RTR);
+        let gets_responder = before == IBV_QPS_INIT && self.state > IBV_QPS_INIT;
+        self.check_receive_doorbell(gets_responder);
     }
 
     fn restart(&mut self) {
         self.sends = Queue::new(self.real.send_ring);
         self.receives = self.real.receive.map(|(ring, _)| Queue::new(ring));
-        (self.previous_size, self.reached) = (0, IBV_QPS_RESET);
+        self.previous_size = 0;
         if let Some(batch) = self.batch.as_mut().filter(|batch| !batch.requests.is_empty()) {
             batch.errno.get_or_insert(libc::EINVAL);
         }
-    }
-
-    /// Whether the provider must flush the queue that the firmware learns of in `state`.
-    pub fn flushes(&self, state: ibv_qp_state) -> bool {
-        self.state == IBV_QPS_ERR && self.reached < state
     }
 
     fn is_valid(&self, request: &Send, interface: Interface) -> bool {
@@ -124,15 +112,20 @@ impl ModelQp {
         usize::from(self.spec.depth) - self.sends.waiting()
     }
 
-    pub fn post_send(&mut self, requests: &[Send], interface: Interface, cq: CqState) {
+    pub fn post_send(&mut self, requests: &[Send], interface: Interface, welcomes_signals: bool) {
         if interface != Interface::PostSend {
             requests.iter().for_each(|request| self.add_to_batch(request));
-            return self.end_batch(interface == Interface::AbortedBatch, cq);
+            return self.end_batch(interface == Interface::AbortedBatch, welcomes_signals);
         }
-        let is_valid = |request: &Send| self.batch.is_none() && self.is_valid(request, interface);
+        // A post would wait for an open batch.
+        if self.batch.is_some() {
+            self.end_batch(false, welcomes_signals);
+        }
+        let is_valid = |request: &Send| self.is_valid(request, interface);
         let expected = first_refusal(requests, self.room(), is_valid);
         assert_eq!(self.real.post_send(requests), expected);
-        self.check_posted(accepted(requests, expected), requests.len() == 1, cq);
+        let list = (requests.len() != 1).then_some(true);
+        self.check_posted(accepted(requests, expected), list, welcomes_signals);
     }
 
     pub fn start_batch(&mut self) {
@@ -147,12 +140,14 @@ impl ModelQp {
         if !matches!(request.opcode, Opcode::Unknown(_)) {
             self.check_latest();
             self.real.add_to_batch(request);
-            self.batch.as_mut().unwrap().requests.push(request.clone());
+            let batch = self.batch.as_mut().unwrap();
+            batch.started_idle |= batch.requests.len() == 1 && self.sends.waiting() == 0;
+            batch.requests.push(request.clone());
         }
     }
 
     fn check_latest(&mut self) {
-        let Batch { requests, errno } = self.batch.as_ref().unwrap();
+        let Batch { requests, errno, .. } = self.batch.as_ref().unwrap();
         let Some((latest, earlier)) = requests.split_last().filter(|_| errno.is_none()) else {
             return;
         };
@@ -161,25 +156,24 @@ impl ModelQp {
         self.batch.as_mut().unwrap().errno = refusal.err().map(|(errno, _)| errno);
     }
 
-    pub fn end_batch(&mut self, abort: bool, cq: CqState) {
+    pub fn end_batch(&mut self, abort: bool, welcomes_signals: bool) {
         self.start_batch();
         self.check_latest();
-        let Batch { requests, errno } = self.batch.take().unwrap();
+        let Batch { requests, errno, started_idle } = self.batch.take().unwrap();
         assert_eq!(self.real.end_batch(abort).err(), errno.filter(|_| !abort));
         let posted = if abort || errno.is_some() { &[] } else { &requests[..] };
-        self.check_posted(posted, requests.len() == 1, cq);
+        self.check_posted(posted, (requests.len() != 1).then_some(started_idle), welcomes_signals);
     }
 
-    /// Holds the ring, the window and the doorbell to what has just been `posted`.
-    fn check_posted(&mut self, posted: &[Send], is_lone: bool, cq: CqState) {
+    /// Holds the ring, the window and the doorbell to what has just been `posted`. For a `list`, that
+    /// says whether an idle queue must give its head a burst.
+    fn check_posted(&mut self, posted: &[Send], list: Option<bool>, welcomes_signals: bool) {
         let (sends, is_stock) = (&self.sends, self.settings.stock_doorbells);
-        let is_heard = !self.flushes(IBV_QPS_RTS);
-        let is_eligible = is_heard && (is_lone || is_stock);
-        let is_polled_idle = sends.waiting() == 0;
-        let may_burst = is_eligible && (is_polled_idle || !is_stock && sends.may_be_idle());
-        let is_seen_idle = !is_stock && !cq.is_being_polled && sends.is_plainly_idle();
-        let must_burst = is_eligible && (is_polled_idle || is_seen_idle);
-        let may_add = is_eligible && !is_stock && !cq.is_armed && !sends.has_cqe_on_its_way();
+        let may_look = list.is_none() && !is_stock;
+        let may_burst = sends.is_polled_idle() || !is_stock && sends.may_be_idle();
+        let must_burst =
+            sends.waiting() == 0 && list != Some(false) || may_look && sends.is_plainly_idle();
+        let may_add = may_look && welcomes_signals && !sends.has_cqe_on_its_way();
 
         let head = doorbell(self.spec.number, sends.posted().wrapping_add(1) as u16);
         let mut burst = None;
@@ -192,7 +186,7 @@ impl ModelQp {
         }
         let stored = self.real.window.take().map(|window| Burst::decode(&window));
         let burst = burst.filter(|_| must_burst || may_burst && stored.is_some());
-        let rung = is_heard && posted.len() > usize::from(burst.is_some());
+        let rung = posted.len() > usize::from(burst.is_some());
         assert_eq!(stored, burst.map(|burst| (head, burst)));
         self.check_send_doorbell(rung);
     }
@@ -273,8 +267,8 @@ impl ModelQp {
 
     fn check_send_doorbell(&self, rung: bool) {
         let word = doorbell(self.spec.number, self.sends.posted() as u16);
-        // A RESET reaches a queue only after its batch.
-        if self.batch.is_none() && !self.flushes(IBV_QPS_RTS) {
+        // The firmware may know a QP until it leaves RESET, so the record keeps its count till then.
+        if self.state != IBV_QPS_RESET {
             assert_eq!(self.real.send_bell.record.all(), word, "the recovery record");
         }
         assert_eq!(self.real.send_bell.register.take(), rung.then_some(word));
@@ -302,7 +296,7 @@ impl ModelQp {
             let bytes = queue.fetch(buffers.len() * ELEMENT, Signal::Program, completion);
             assert_eq!(decode_receive(&bytes), buffers);
         }
-        let rung = !posted.is_empty() && !self.flushes(IBV_QPS_RTR);
+        let rung = !posted.is_empty();
         self.check_receive_doorbell(rung);
         let second = self.settings.iwarp && rung;
         assert_eq!(
@@ -314,7 +308,10 @@ impl ModelQp {
     fn check_receive_doorbell(&self, rung: bool) {
         if let (Some(queue), Some((_, bell))) = (&self.receives, self.real.receive) {
             let word = doorbell(!self.spec.number, queue.posted() as u16);
-            assert!(bell.record.all() == word || self.flushes(IBV_QPS_RTR), "the recovery record");
+            assert!(
+                bell.record.all() == word || self.state == IBV_QPS_RESET,
+                "the recovery record"
+            );
             assert_eq!(bell.register.take(), rung.then_some(word));
         }
     }

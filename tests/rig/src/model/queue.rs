@@ -62,15 +62,28 @@ pub struct Queue {
     pub(super) offset: usize,
     outstanding: VecDeque<Outstanding>,
     pub completed: u32,
-    /// The furthest that a success has reached of those that were true when written, and of all.
-    surely_finished: u32,
+    /// The furthest that a polled CQE has reached. Only an added signal's goes past `completed`.
+    pub finished: u32,
+    /// The furthest that a success in the ring may reach.
     maybe_finished: u32,
+    /// The last request's CQE is in the ring, where nothing has kept a poster from finding it.
+    pub is_in_sight: bool,
+    /// How many requests had been posted when the CQ was last armed.
+    pub before_arming: u32,
 }
 
 impl Queue {
     pub(super) fn new(ring: Memory) -> Self {
-        let outstanding = VecDeque::new();
-        Self { ring, offset: 0, outstanding, completed: 0, surely_finished: 0, maybe_finished: 0 }
+        Self {
+            ring,
+            offset: 0,
+            outstanding: VecDeque::new(),
+            completed: 0,
+            finished: 0,
+            maybe_finished: 0,
+            is_in_sight: false,
+            before_arming: 0,
+        }
     }
 
     pub fn waiting(&self) -> usize {
@@ -89,7 +102,7 @@ impl Queue {
         completion: Completion,
     ) -> Vec<u8> {
         let (offset, bytes) = (self.offset, self.ring.read(self.offset, length));
-        self.offset += length;
+        (self.offset, self.is_in_sight) = (self.offset + length, false);
         self.outstanding.push_back(Outstanding {
             offset,
             bytes: bytes.clone(),
@@ -104,6 +117,7 @@ impl Queue {
         let now = self.ring.read(oldest.offset, oldest.bytes.len());
         assert_eq!(now, oldest.bytes, "a WQE changed while the NIC could read it");
         self.completed += 1;
+        self.finished = self.finished.max(self.completed);
         Some(oldest.completion)
     }
 
@@ -121,39 +135,35 @@ impl Queue {
         if !is_new {
             return false;
         }
-        self.surely_finished = self.surely_finished.max(self.completed + count as u32);
+        self.is_in_sight |= count == self.waiting();
         match &mut self.outstanding[count - 1].signal {
             Signal::Added { needs_slot } => std::mem::take(needs_slot),
             _ => false,
         }
     }
 
+    pub(super) fn is_polled_idle(&self) -> bool {
+        self.finished == self.posted()
+    }
+
     pub(super) fn may_be_idle(&self) -> bool {
-        self.waiting() == 0 || self.maybe_finished == self.posted()
+        self.is_polled_idle() || self.maybe_finished == self.posted()
     }
 
     /// The last request asked for a CQE, and that has come.
     pub(super) fn is_plainly_idle(&self) -> bool {
-        let is_shown = |last: &Outstanding| {
-            last.signal != Signal::Nobody && self.surely_finished == self.posted()
-        };
-        self.outstanding.back().is_none_or(is_shown)
+        let is_shown = |last: &Outstanding| last.signal != Signal::Nobody && self.is_in_sight;
+        self.is_polled_idle() || self.outstanding.back().is_some_and(is_shown)
     }
 
     pub(super) fn has_cqe_on_its_way(&self) -> bool {
-        let finished = self.maybe_finished.saturating_sub(self.completed) as usize;
+        let finished = (self.maybe_finished.max(self.finished) - self.completed) as usize;
         self.outstanding.iter().skip(finished).any(|request| request.signal != Signal::Nobody)
     }
 
     pub fn slots_owed(&self) -> u32 {
         let owed = |request: &&Outstanding| request.signal == Signal::Added { needs_slot: true };
         self.outstanding.iter().filter(owed).count() as u32
-    }
-
-    /// Those of outstanding requests, for each of which the provider may still keep a slot.
-    pub fn added_signals(&self) -> u32 {
-        let is_added = |request: &&Outstanding| matches!(request.signal, Signal::Added { .. });
-        self.outstanding.iter().filter(is_added).count() as u32
     }
 
     /// Reports requests up to the CQE's count. False if `room` ran out.
@@ -177,24 +187,42 @@ impl Queue {
         true
     }
 
-    /// To the program, the CQE of an added signal was never written.
-    pub fn is_hidden(&self, cqe: &Cqe) -> bool {
-        let is_added =
-            |count: usize| matches!(self.outstanding[count - 1].signal, Signal::Added { .. });
-        cqe.status() == 0 && self.covered(cqe).is_some_and(is_added)
-    }
-
-    pub fn complete_sends(&mut self, cqe: &Cqe, output: (&mut Vec<Completion>, usize)) -> bool {
-        if self.is_hidden(cqe) {
-            self.show(cqe, true);
-            return true;
+    pub fn complete_sends(
+        &mut self,
+        cqe: &Cqe,
+        (all, room): (&mut Vec<Completion>, usize),
+    ) -> bool {
+        if cqe.status() != 0 {
+            return self.complete_up_to(cqe, (all, room), |completion, is_last| {
+                let is_about_it = cqe.status() == Cqe::SEND_FLUSH || is_last;
+                let status = if is_about_it { status(&SEND_STATUSES, cqe) } else { IBV_WC_SUCCESS };
+                Completion { status, ..completion }
+            });
         }
-        self.complete_up_to(cqe, output, |completion, is_last| match cqe.status() {
-            code if code == Cqe::SEND_FLUSH || is_last => {
-                Completion { status: status(&SEND_STATUSES, cqe), ..completion }
+        let end = self.completed + self.covered(cqe).unwrap_or(0) as u32;
+        while self.finished < end {
+            if all.len() == room {
+                return false;
             }
-            _ => completion,
-        })
+            let request = &mut self.outstanding[(self.finished - self.completed) as usize];
+            self.finished += 1;
+            let frees_slots = match &mut request.signal {
+                Signal::Program => {
+                    all.push(request.completion);
+                    true
+                }
+                // To the program, the CQE of an added signal was never written.
+                Signal::Added { needs_slot } => {
+                    *needs_slot = false;
+                    false
+                }
+                Signal::Nobody => self.finished == end,
+            };
+            while frees_slots && self.completed < self.finished {
+                self.retire();
+            }
+        }
+        true
     }
 
     pub fn complete_receives(

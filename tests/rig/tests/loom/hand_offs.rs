@@ -3,7 +3,7 @@
 use crate::*;
 
 /// A queue of one, so that the second request reuses the first one's entry.
-fn hand_over_twice(kind: CqeType, post: fn(&Qp, u64) -> bool, bell: fn(&Qp) -> Bell) {
+fn hand_over_twice(kind: CqeType, post: fn(&Qp, u64) -> bool, bell: fn(&Qp) -> Memory) {
     let cq = new_cq();
     let qp = Arc::new(new_qp(1, 1, &cq, Receiver::Own(&cq)));
     let theirs = qp.clone();
@@ -15,7 +15,7 @@ fn hand_over_twice(kind: CqeType, post: fn(&Qp, u64) -> bool, bell: fn(&Qp) -> B
         }
     });
     for count in 1..=2 {
-        while bell(&qp).register.take().is_none() {
+        while bell(&qp).take().is_none() {
             yield_now();
         }
         cq.write(u32::from(count) - 1, cqe(kind, &qp, count));
@@ -26,12 +26,12 @@ fn hand_over_twice(kind: CqeType, post: fn(&Qp, u64) -> bool, bell: fn(&Qp) -> B
 
 #[test]
 fn a_send_is_known_to_the_poller_before_the_nic() {
-    model(|| hand_over_twice(CqeType::Requester, send, |qp| qp.send_bell));
+    model(|| hand_over_twice(CqeType::Requester, send, |qp| qp.window));
 }
 
 #[test]
 fn a_receive_is_known_to_the_poller_before_the_nic() {
-    model(|| hand_over_twice(CqeType::Rq, receive, |qp| qp.receive.unwrap().1));
+    model(|| hand_over_twice(CqeType::Rq, receive, |qp| qp.receive.unwrap().1.register));
 }
 
 #[test]
@@ -130,8 +130,7 @@ fn two_cqs_share_an_srqs_one_receive() {
 fn replace_during_poll(kind: CqeType, post: fn(&Qp, u64) -> bool, poll: fn(&Cq) -> Vec<u64>) {
     for stock_doorbells in [false, true] {
         model(move || {
-            let cq = Arc::new(Cq::new(Settings { stock_doorbells, ..settings() }));
-            cq.queue().resize(cq.slots() - 1).unwrap();
+            let cq = Arc::new(Cq::with_spare(Settings { stock_doorbells, ..settings() }, 0));
             let qp = new_qp(1, 1, &cq, Receiver::Own(&cq));
             assert!(post(&qp, 1));
             cq.write(0, cqe(kind, &qp, 1));

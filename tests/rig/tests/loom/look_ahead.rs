@@ -21,9 +21,9 @@ fn asks_for_cqe(qp: &Qp, index: usize) -> bool {
 #[test]
 fn a_look_ahead_takes_nothing_from_a_poller() {
     with_each_kind_of_cq(|cq| {
-        let qp = Arc::new(polled_once(&cq, |cq| bursting_qp(1, cq)));
+        let qp = Arc::new(bursting_qp(1, &cq));
         assert!(send_inline(&qp, 1, true));
-        cq.write(1, cqe(CqeType::Requester, &qp, 1));
+        cq.write(0, cqe(CqeType::Requester, &qp, 1));
         let theirs = qp.clone();
         let post = move || _ = send_inline(&theirs, 2, true);
         assert_eq!([poll_beside(&cq, ids_by_extended_poll, post), ids(&cq)], [vec![1], vec![]]);
@@ -60,11 +60,26 @@ fn an_added_signal_is_consumed_once_and_never_seen() {
 
 #[test]
 fn two_posters_do_not_both_get_the_last_spare_slot() {
-    with_each_kind_of_cq(|cq| {
-        cq.queue().resize(cq.slots() - 2).unwrap();
+    model(|| {
+        let cq = Cq::with_spare(settings(), 1);
         let [ours, theirs] = [1, 2].map(|number| bursting_qp(number, &cq));
         let add_signal = |qp: &Qp| (send_inline(qp, 1, false), asks_for_cqe(qp, 0)).1;
         let poster = spawn(move || (add_signal(&theirs), theirs));
         assert_ne!(add_signal(&ours), poster.join().unwrap().0);
+    });
+}
+
+/// A poster never waits, so it ends though the poll never does.
+#[test]
+fn a_post_finds_its_cqe_behind_an_open_poll() {
+    with_each_kind_of_cq(|cq| {
+        let [polled, qp] = [1, 2].map(|number| bursting_qp(number, &cq));
+        assert!(send_inline(&polled, 1, true) && send_inline(&qp, 2, true));
+        cq.write(0, cqe(CqeType::Requester, &polled, 1));
+        cq.write(1, cqe(CqeType::Requester, &qp, 1));
+        let poster = spawn(move || (send_inline(&qp, 3, true), qp));
+        assert_eq!(cq.poll_next(false).unwrap().id, 1);
+        assert!(poster.join().unwrap().0);
+        cq.end_poll();
     });
 }

@@ -1,6 +1,7 @@
 //! Every interleaving of a few verbs in two threads. `cargo xtask test` builds this with loom.
 #![cfg(loom)]
 
+mod arming;
 mod control;
 mod hand_offs;
 mod look_ahead;
@@ -8,7 +9,7 @@ mod look_ahead;
 use std::sync::Arc;
 
 use loom::thread::{Builder, JoinHandle, yield_now};
-use qedr_rig::device::{Bell, Cq, Qp, QpSpec, Receiver, Settings, Srq};
+use qedr_rig::device::{Cq, Memory, Qp, QpSpec, Receiver, Settings, Srq};
 use qedr_rig::request::{Receive, Send};
 use qedr_rig::wire::{Cqe, CqeType};
 
@@ -30,7 +31,7 @@ fn model(scenario: impl Fn() + Copy + std::marker::Send + Sync + 'static) {
 }
 
 fn settings() -> Settings {
-    Settings { no_edpm: true, no_ldpm: true, ..Settings::default() }
+    Settings::default()
 }
 
 fn new_cq() -> Arc<Cq> {
@@ -39,21 +40,17 @@ fn new_cq() -> Arc<Cq> {
 
 /// A program's promise that its polls take turns says nothing of its other verbs.
 fn with_each_kind_of_cq(scenario: fn(Arc<Cq>)) {
-    for one_thread in [false, true] {
-        explore(2, move || scenario(Arc::new(Cq::new(Settings { one_thread, ..settings() }))));
+    with_each_lock_mode(move |settings| scenario(Arc::new(Cq::new(settings))));
+}
+
+/// Atomic with fences, atomic with `membarrier`, and with plain stores.
+fn with_each_lock_mode(scenario: impl Fn(Settings) + Copy + std::marker::Send + Sync + 'static) {
+    for (portable, one_thread) in [(true, false), (false, false), (false, true)] {
+        explore(2, move || scenario(Settings { portable, one_thread, ..Settings::default() }));
     }
 }
 
-/// Has this thread poll a stray CQE in slot 0, after which it needs no atomic instruction.
-fn polled_once<T>(cq: &Cq, create: impl FnOnce(&Cq) -> T) -> T {
-    let created = create(cq);
-    cq.write(0, [0; 32]);
-    assert_eq!(ids(cq), []);
-    created
-}
-
-/// Runs `other` in a new thread while this one polls. It created the CQ, so only it can be a poller
-/// that uses the promise of a single-threaded one.
+/// Runs `other` in a new thread while this one polls.
 fn poll_beside(
     cq: &Cq,
     poll: fn(&Cq) -> Vec<u64>,
