@@ -32,6 +32,6 @@ pub use outcome::Outcome;
 pub use provider::Provider;
 pub use ring::{CqRing, Cqe, doorbell_page, qp_info, recovery_record};
 pub use scripted::{ScriptedNic, Tally, nowhere};
-pub use stepping::{instructions_of, step_through};
+pub use stepping::{instructions_of, provider_code, step_through, step_while};
 pub use stock::unless_stock_crashes;
 pub use waiting::{PATIENCE, wait_until};

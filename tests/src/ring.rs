@@ -62,6 +62,16 @@ impl Cqe {
         Self(RdmaCqeResponder { srq_wr_id: id.into(), flags, ..Self::receive(qp, 8).0 })
     }
 
+    /// Completes one receive of the XRC SRQ with this number.
+    pub fn xrc_receive(srq_number: u32, id: u64) -> Self {
+        Self(RdmaCqeResponder {
+            srq_wr_id: id.into(),
+            rq_cons_or_srq_id: (srq_number as u16).into(),
+            flags: RdmaCqeFlags::default().with_cqe_type(RdmaCqeType::RESPONDER_XRC_SRQ),
+            ..Default::default()
+        })
+    }
+
     /// Flushes an RQ until `count` receives have been completed in all.
     pub fn receives_flushed(qp: &Qp, count: u16) -> Self {
         Self(RdmaCqeResponder {

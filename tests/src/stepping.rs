@@ -4,20 +4,29 @@
 use std::arch::asm;
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::{fs, mem, ptr};
 
-thread_local!(static OBSERVER: Cell<fn(*const u8)> = const { Cell::new(|_| {}) });
+const TRAP_FLAG: i32 = 1 << 8;
+
+/// Is given the address of the next instruction, and tells whether to go on stepping.
+type Observer<'a> = &'a mut dyn FnMut(*const u8) -> bool;
+
+thread_local!(static OBSERVER: Cell<*mut c_void> = const { Cell::new(ptr::null_mut()) });
 
 extern "C" fn after_instruction(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel passes the context.
-    let registers = unsafe { (*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs };
-    OBSERVER.get()(registers[libc::REG_RIP as usize] as *const u8);
+    // SAFETY: the kernel passes the context, and `step_while` lends its observer while it steps.
+    unsafe {
+        let registers = &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs;
+        if !(*OBSERVER.get().cast::<Observer>())(registers[libc::REG_RIP as usize] as *const u8) {
+            registers[libc::REG_EFL as usize] &= !i64::from(TRAP_FLAG);
+        }
+    }
 }
 
-/// Gives `observer` the address of each instruction of `action`, in a signal handler.
-pub fn step_through(observer: fn(*const u8), action: impl FnOnce()) {
-    const TRAP_FLAG: i32 = 1 << 8;
-    OBSERVER.set(observer);
+/// Calls `observer` before each instruction of `action`, in a signal handler, until it says false.
+pub fn step_while(mut observer: Observer, action: impl FnOnce()) {
+    OBSERVER.set((&raw mut observer).cast());
     // SAFETY: the handler is in place while the flag is set.
     unsafe {
         let sa_sigaction = after_instruction as *const () as usize;
@@ -29,20 +38,30 @@ pub fn step_through(observer: fn(*const u8), action: impl FnOnce()) {
     }
 }
 
-/// The provider's own, as a measure of cost that no load on the machine changes.
-pub fn instructions_of(action: impl FnOnce()) -> u64 {
-    thread_local! {
-        static CODE: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
-        static COUNT: Cell<u64> = const { Cell::new(0) };
-    }
+/// Gives `observer` the address of each instruction of `action`, in a signal handler.
+pub fn step_through(observer: fn(*const u8), action: impl FnOnce()) {
+    let mut to_the_end = |next| {
+        observer(next);
+        true
+    };
+    step_while(&mut to_the_end, action);
+}
+
+/// The addresses of our provider's instructions.
+pub fn provider_code() -> Range<usize> {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     let code = maps.lines().find(|map| map.contains("r-xp") && map.ends_with("libqedr_rs.so"));
     let mut bounds = code.unwrap().split(['-', ' ']).map(|hex| usize::from_str_radix(hex, 16));
-    CODE.set((bounds.next().unwrap().unwrap(), bounds.next().unwrap().unwrap()));
-    let count = |next: *const u8| {
-        let (start, end) = CODE.get();
-        COUNT.set(COUNT.get() + u64::from((start..end).contains(&next.addr())));
+    bounds.next().unwrap().unwrap()..bounds.next().unwrap().unwrap()
+}
+
+/// The provider's own, as a measure of cost that no load on the machine changes.
+pub fn instructions_of(action: impl FnOnce()) -> u64 {
+    let (code, mut count) = (provider_code(), 0);
+    let mut observer = |next: *const u8| {
+        count += u64::from(code.contains(&next.addr()));
+        true
     };
-    step_through(count, action);
-    COUNT.take()
+    step_while(&mut observer, action);
+    count
 }

@@ -41,15 +41,34 @@ fn a_loop_that_armed_twice_for_each_event_leaves_its_cq_unarmed() {
                 poll_all(&a.send_cq, 2);
             }
         }
-        let before = counters().edpm;
-        for id in 1..=20 {
-            poll_all(&a.send_cq, 2);
-            let write = pair.write(id).inline();
-            a.qp.post_send(&[if id % 5 == 0 { write } else { write.unsignalled() }]).unwrap();
-            wait_until(|| counters().cqes == 4 + id);
+        take(&a.send_cq, 1);
+        for id in 1..=100 {
+            a.qp.post_send(&[pair.write(id).inline()]).unwrap();
+            take(&a.send_cq, 1);
         }
-        assert_eq!(counters().edpm - before, 20);
         assert_no_event(&pair);
+    });
+}
+
+#[test]
+fn a_completion_raises_its_event_though_an_added_signal_used_the_first_arming() {
+    ours().test(|| {
+        let network = Network::new();
+        let channel = network.near.context.create_channel().unwrap();
+        let cq = network.near.context.create_cq_on(256, Some(&channel)).unwrap();
+        let Connection { near, far } = network.connect(&QpConfig::rc(&cq));
+        for _ in 0..64 {
+            near.post_send(&network.writes([0])).unwrap();
+            take(&cq, 1);
+        }
+        near.post_send(&[network.send(1).unsignalled()]).unwrap();
+        cq.arm(false).unwrap();
+        near.post_send(&[network.send(2)]).unwrap();
+        for completions in [vec![], vec![2]] {
+            network.expect(&far, 1);
+            assert!(channel.event(PATIENCE).unwrap().is_some());
+            assert_eq!(ids(&poll(&cq, 2)), completions);
+        }
     });
 }
 

@@ -71,9 +71,9 @@ fn each_plain_send_has_its_reason() {
         post([&a, &b], Transport::Xrc, inline);
     });
     lines[0].as_object_mut().unwrap().remove("pid").unwrap();
-    let plain = json!({"busy": 2, "list": 5, "too_long": 4, "loopback": 1, "no_window": 0, "unsupported": 1});
+    let plain = json!({"busy": 2, "list": 4, "too_long": 4, "loopback": 1, "no_window": 0, "unsupported": 1});
     let expected =
-        json!({"edpm": 1, "ldpm": 0, "sq_doorbells": 9, "signals_added": 1, "plain": plain});
+        json!({"edpm": 1, "ldpm": 1, "sq_doorbells": 9, "signals_added": 0, "plain": plain});
     assert_eq!(lines, [expected]);
 }
 

@@ -30,13 +30,13 @@ fn a_list_of_receives_rings_once() {
 }
 
 #[test]
-fn a_list_of_sends_rings_once_and_uses_no_dpm() {
+fn a_list_of_sends_bursts_its_head_and_rings_once() {
     let counts = counts(|| {
         let pair = Pair::new();
         pair.a.qp.post_send(&vec![pair.write(0).inline(); 16]).unwrap();
         pair
     });
-    assert_eq!(counts.map(|counts| (counts.edpm, counts.sq_doorbells)), [(0, 1), (1, 1), (1, 1)]);
+    assert_eq!(counts.map(|counts| (counts.edpm, counts.sq_doorbells)), [(1, 1); 3]);
 }
 
 #[test]

@@ -44,7 +44,8 @@ fn a_qp_that_never_reached_rts_flushes_each_request_once_and_in_order() {
 fn qps_that_were_flushed_and_destroyed_with_no_poll_use_none_of_their_cqs_room() {
     inert().test(|| {
         for receives in [0, 1] {
-            let Pair { a, link, .. } = &Pair::with(Setup { cq_depth: 16, ..Setup::default() });
+            let Pair { a, link, .. } =
+                &Pair::with(Setup { cq_depth: 16, depth: 128, ..Setup::default() });
             let (cq, mut ring) = (&a.send_cq, CqRing::of(&a.send_cq));
             let flushed = |_| {
                 let qp = a.host.pd.create_qp(&QpConfig::rc(cq)).unwrap();

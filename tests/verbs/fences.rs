@@ -112,6 +112,8 @@ fn a_plain_doorbell_has_a_fence_on_each_side() {
         let read = SendWr { op: Op::Read(pair.b.memory.remote(0)), ..pair.write(0) };
         let lone =
             [pair.write(0), pair.write(0).inline(), pair.a.send(0), read].map(|one| vec![one]);
+        // A list's head finds the queue idle, and nothing after it does.
+        assert_eq!(record_post(&pair, &pair.writes(0..3), as_batch), fenced(7) + "FRDF");
         for requests in [pair.writes(0..3)].iter().chain(&lone) {
             assert_eq!(record_post(&pair, requests, as_batch), "FRDF");
         }

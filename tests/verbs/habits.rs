@@ -143,13 +143,24 @@ fn the_stock_setting_gives_stocks_counts() {
 }
 
 #[test]
-fn an_armed_cq_gets_no_added_cqe() {
+fn an_armed_cq_gets_no_added_cqe_until_the_arming_is_spent() {
     inert().test(|| {
-        for (style, solicited_only) in STYLES.into_iter().flat_map(|s| [(s, false), (s, true)]) {
-            let program = usual(style);
-            program.cq.arm(solicited_only).unwrap();
-            let own = SENDS / Habit::PERIOD * program.qps.len() as u64;
-            assert_eq!(program.follow(Habit::SeldomSignalled).cqes, own, "{style:?}");
+        for style in STYLES {
+            let [mut for_any, for_solicited] = [false, true].map(|solicited_only| {
+                let program = usual(style);
+                program.cq.arm(solicited_only).map(|()| program).unwrap()
+            });
+            let own = SENDS / Habit::PERIOD * for_any.qps.len() as u64;
+            assert_eq!(for_solicited.follow(Habit::SeldomSignalled).cqes, own, "{style:?}");
+
+            (1..=100).for_each(|number| for_any.send(number, false, number));
+            assert_eq!(for_any.nic.tally.cqes, 0);
+            for number in 101..=102 {
+                for_any.send(number, true, number);
+                for_any.poll();
+            }
+            for_any.send(103, false, 103);
+            assert_eq!(for_any.nic.tally.cqes, 3 * for_any.qps.len() as u64, "{style:?}");
         }
     });
 }
@@ -167,7 +178,9 @@ fn a_cq_of_depth_one_never_overflows() {
             }
             program.poll();
             assert_eq!(program.polled, Vec::from_iter((1100..=SENDS).step_by(1100)));
-            assert!(percent_by_dpm(program.nic.tally) >= 95, "{:?}", program.nic.tally);
+            // Each poll gives back an allowance of 84, after which sends go plain as on stock.
+            let Tally { edpm, ldpm, .. } = program.nic.tally;
+            assert!(edpm + ldpm >= 84 * SENDS / 1100, "{:?}", program.nic.tally);
         }
     });
 }
@@ -242,57 +255,25 @@ fn an_error_is_reported_as_it_would_be_without_added_signals() {
 }
 
 #[test]
-fn another_thread_looks_into_a_single_threaded_cq_only_once_its_poller_knows() {
+fn another_thread_looks_into_a_single_threaded_cq() {
     inert().test(|| {
         let mut program = usual(Style::SingleThreadedCq);
         program.send(1, true, 1);
-        for (numbers, bursts) in [(2..=4, 1), (5..=7, 3)] {
-            program.poll();
-            let before = program.nic.tally.edpm;
-            let post = || numbers.for_each(|number| program.send(number, true, number));
-            std::thread::scope(|scope| _ = scope.spawn(post));
-            assert_eq!(program.nic.tally.edpm - before, bursts);
-        }
-    });
-}
-
-#[test]
-fn signals_are_added_again_after_one_event_for_several_armings() {
-    ours().test(|| {
-        for solicited_first in [false, true] {
-            let pair = Pair::new();
-            let a = &pair.a;
-            [solicited_first, false, false].iter().for_each(|only| a.send_cq.arm(*only).unwrap());
-            a.qp.post_send(&[pair.write(0)]).unwrap();
-            assert!(a.channel.event(PATIENCE).unwrap().is_some());
-            take(&a.send_cq, 1);
-            a.qp.post_send(&[pair.write(1).unsignalled()]).unwrap();
-            CqRing::of(&a.send_cq).await_sends(2);
-        }
-    });
-}
-
-#[test]
-fn a_resize_leaves_an_added_signal_its_slot() {
-    inert().test(|| {
-        let mut program = Program::new(Style::Classic, 256, 16);
-        program.send(1, false, 0);
-        assert_eq!(code(program.cq.resize(127)), libc::EOPNOTSUPP);
-        program.cq.resize(126).unwrap();
-        (2..=127).for_each(|number| program.send(number, true, number));
         program.poll();
-        program.cq.resize(127).unwrap();
+        let post = || (2..=4).for_each(|number| program.send(number, true, number));
+        std::thread::scope(|scope| _ = scope.spawn(post));
+        assert_eq!(program.nic.tally.edpm, 4);
     });
 }
 
 #[test]
-fn a_poll_passes_an_added_signal_at_the_same_cost_however_many_sends_are_unsignalled() {
+fn a_poll_passes_added_signals_at_a_cost_that_their_allowance_bounds() {
     inert().test(|| {
-        let [few, many] = [10, 3000].map(|sends| {
+        let [few, many] = [300, 3000].map(|sends| {
             let mut program = Program::new(Style::Classic, 4096, Habit::DEPTH);
             (1..=sends).for_each(|number| program.send(number, false, number));
             instructions_of(|| assert_eq!(poll(&program.cq, 16), []))
         });
-        assert!(many < 2 * few, "{few} and {many} instructions");
+        assert_eq!(few, many);
     });
 }

@@ -191,17 +191,14 @@ fn a_batch_is_refused_if_its_qp_is_reset() {
 }
 
 #[test]
-fn a_verb_that_would_wait_for_its_own_thread_is_refused() {
+fn a_plain_poll_may_come_inside_an_extended_one() {
     ours().test(|| {
         let pair = Pair::with(Setup::modern());
         let a = &pair.a;
-        let mut batch = a.qp.start_batch().unwrap();
-        pair.writes(0..2).iter().for_each(|write| batch.push(write));
-        assert_eq!(a.qp.post_send(&[pair.write(9)]), refused(EINVAL, 0));
-        batch.complete().unwrap();
-        CqRing::of(&a.send_cq).await_sends(2);
-        let poll_again = || assert_eq!(code(a.send_cq.poll(1)), -EINVAL);
+        a.qp.post_batch(&pair.writes(0..3)).unwrap();
+        CqRing::of(&a.send_cq).await_sends(3);
+        let poll_again = || assert_eq!(ids(&a.send_cq.poll(1).unwrap()), [1]);
         assert_eq!(during_poll(&a.send_cq, 1, poll_again), [0]);
-        assert_eq!(ids(&poll(&a.send_cq, 2)), [1]);
+        assert_eq!(ids(&poll(&a.send_cq, 2)), [2]);
     });
 }

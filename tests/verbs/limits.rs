@@ -151,16 +151,14 @@ fn sizes_past_the_devices_are_refused_quietly() {
 }
 
 #[test]
-fn a_cq_is_resized_only_within_its_ring() {
+fn a_cq_that_its_queues_could_overflow_is_resized_only_within_its_ring() {
     ours().test(|| {
         let pair = Pair::with(Setup { depth: 256, cq_depth: 10, ..Setup::default() });
         let (cq, depth) = (&pair.a.send_cq, pair.a.send_cq.depth());
-        assert!((10..127).contains(&depth));
+        assert_eq!(depth, 127);
         assert_eq!(code(cq.resize(128)), EOPNOTSUPP);
         assert_eq!(code(cq.resize(0)), EINVAL);
         pair.a.qp.post_send(&pair.writes(0..5)).unwrap();
-        // It may grow into the spare slots.
-        let depth = 127;
         for asked in [5, depth] {
             cq.resize(asked).unwrap();
             assert!(cq.depth() >= asked);

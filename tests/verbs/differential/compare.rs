@@ -145,9 +145,16 @@ impl Seen {
             }
         }
 
+        for (key, theirs) in stock.lanes.iter().filter(|(key, _)| key.0 == Lane::SqDoorbells) {
+            let bursts = |lane: &[Record]| {
+                Vec::from_iter(lane.iter().filter(|it| it.kind != RecordKind::SqDoorbell).cloned())
+            };
+            assert_eq!(self.lane(key).len(), theirs.len());
+            assert_among(&bursts(theirs), &bursts(self.lane(key)), |theirs, ours| {
+                (theirs.kind, producer(theirs)) == (ours.kind, producer(ours))
+            });
+        }
         // Only the last doorbell of a call announces all of it, so these are the ones we kept.
-        let sends = self.lanes.iter().filter(|(key, _)| key.0 == Lane::SqDoorbells);
-        assert_eq!(sends.map(|(_, lane)| lane.len()).sum::<usize>(), self.summary.send_calls);
         let receives = count(stock, RecordKind::RqWqe);
         if receives > 0 {
             let at_rtr = count(stock, RecordKind::RqDoorbell) - receives;

@@ -32,9 +32,9 @@ fn compare(flags: &[&str], transport: Transport, requests: u64) -> Seen {
         let mut default = run(ours(), modern);
         let added = default.assert_only_planned_differences(&stock);
         assert_eq!(added > 0, paths(&stock)[1], "a signal is added only for the sake of a burst");
-        // An extended poll rings for each completion.
-        let (armed, wanted) = (default.armed_doorbells(), stock.armed_doorbells());
-        assert!(armed == wanted || modern && armed > wanted, "an armed CQ deferred a doorbell");
+        // Only stock repeats an arming after each poll.
+        let (armed, stocks) = (default.armed_doorbells(), stock.armed_doorbells());
+        assert!((1..=stocks).contains(&armed), "{armed} doorbells armed a CQ, of stock's {stocks}");
     }
     stock
 }

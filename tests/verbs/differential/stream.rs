@@ -18,7 +18,6 @@ pub struct Stream {
 pub struct Summary {
     /// A digest of them.
     pub completions: u64,
-    pub send_calls: usize,
     pub receive_calls: usize,
     pub sq_ring_bytes: usize,
     pub is_xrc: bool,
@@ -59,8 +58,7 @@ impl Stream {
         }
         Summary {
             completions: traffic.digest(),
-            send_calls: traffic.calls.0,
-            receive_calls: traffic.calls.1,
+            receive_calls: traffic.receive_calls,
             sq_ring_bytes: qp_info(&a.qp).sq.unwrap().ring.bytes as usize,
             is_xrc: pair.is_xrc(),
         }

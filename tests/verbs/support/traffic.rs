@@ -90,8 +90,8 @@ pub struct Traffic<'a> {
     digest: DefaultHasher,
     /// Requests posted so far.
     pub requests: u64,
-    /// Calls that posted sends, and calls that posted receives.
-    pub calls: (usize, usize),
+    /// Calls that posted receives.
+    pub receive_calls: usize,
 }
 
 impl<'a> Traffic<'a> {
@@ -100,7 +100,7 @@ impl<'a> Traffic<'a> {
         let mut noise = vec![0; 2 * SLOT_BYTES];
         rng.fill(&mut noise);
         let (is_stock, digest) = (pair.a.host.is_stock(), DefaultHasher::new());
-        Self { pair, rng, noise, pending: vec![], is_stock, digest, requests: 0, calls: (0, 0) }
+        Self { pair, rng, noise, pending: vec![], is_stock, digest, requests: 0, receive_calls: 0 }
     }
 
     /// Any request that is valid on this pair, for both providers.
@@ -165,13 +165,12 @@ impl<'a> Traffic<'a> {
         let receives: Vec<_> = receives.into_iter().flatten().collect();
         if !receives.is_empty() {
             self.pair.b.post_recv(&receives).unwrap();
-            self.calls.1 += 1;
+            self.receive_calls += 1;
         }
         match self.pair.a.qp.raw_ex() {
             Some(_) => self.pair.a.qp.post_batch(&sends).unwrap(),
             None => self.pair.a.qp.post_send(&sends).unwrap(),
         }
-        self.calls.0 += 1;
     }
 
     /// How many completions `a` and `b` are still to get.

@@ -1,0 +1,98 @@
+//! A program that sleeps on a channel is woken as on stock: an added signal never shows.
+
+use crate::support::*;
+
+struct Sleeper {
+    network: Network,
+    channel: Channel,
+    cq: Cq,
+}
+
+impl Sleeper {
+    fn new() -> Self {
+        let network = Network::new();
+        let channel = network.near.context.create_channel().unwrap();
+        let cq = network.near.context.create_cq_on(256, Some(&channel)).unwrap();
+        Self { network, channel, cq }
+    }
+
+    fn connect(&self) -> Connection {
+        self.network.connect(&QpConfig::rc(&self.cq))
+    }
+
+    /// Sleeps until an event, and gives what one poll then finds.
+    fn wake(&self) -> Vec<u64> {
+        assert!(self.channel.event(PATIENCE).unwrap().is_some(), "no event came");
+        ids(&poll(&self.cq, 8))
+    }
+
+    #[track_caller]
+    fn assert_undisturbed(&self) {
+        assert_eq!(self.channel.event(A_MOMENT).unwrap(), None, "an event has no completion");
+    }
+
+    /// An unsignalled send is under way at the arming, and finishes long before a signalled one.
+    fn wait_for_a_slow_peer(&self, Connection { near, far }: &Connection, first: SendWr) {
+        let network = &self.network;
+        near.post_send(&[first.unsignalled()]).unwrap();
+        self.cq.arm(false).unwrap();
+        near.post_send(&[network.send(2)]).unwrap();
+        network.expect(far, 1);
+        take(&network.far_cq, 1);
+        self.assert_undisturbed();
+        network.expect(far, 1);
+        assert_eq!(self.wake(), [2]);
+        take(&network.far_cq, 1);
+    }
+}
+
+#[test]
+fn a_new_cqs_first_event_comes_with_the_completion() {
+    on_both(&[], || {
+        for flags in [IBV_SEND_INLINE, 0] {
+            let sleeper = Sleeper::new();
+            let first = SendWr { flags, ..sleeper.network.send(1) };
+            sleeper.wait_for_a_slow_peer(&sleeper.connect(), first);
+            sleeper.assert_undisturbed();
+        }
+    });
+}
+
+#[test]
+fn a_program_that_has_slept_once_is_not_woken_in_vain_after_a_busy_spell() {
+    on_both(&[], || {
+        let sleeper = Sleeper::new();
+        let (network, connection) = (&sleeper.network, sleeper.connect());
+        sleeper.cq.arm(false).unwrap();
+        connection.near.post_send(&network.writes([0])).unwrap();
+        assert_eq!(sleeper.wake(), [0]);
+        for _ in 0..400 {
+            connection.near.post_send(&network.writes([0])).unwrap();
+            take(&sleeper.cq, 1);
+        }
+        sleeper.wait_for_a_slow_peer(&connection, network.send(1));
+    });
+}
+
+#[test]
+fn a_server_that_tells_64_clients_wakes_once_for_each_message() {
+    on_both(&[], || {
+        let sleeper = Sleeper::new();
+        let (network, cq) = (&sleeper.network, &sleeper.cq);
+        let clients = [(); 64].map(|()| sleeper.connect());
+        cq.arm(false).unwrap();
+        for message in 0..6 {
+            clients[0].near.post_recv(&network.receives([message])).unwrap();
+            network.send_back(&clients[0].far, 0);
+            assert_eq!(sleeper.wake(), [message]);
+            let news = [network.send(message).unsignalled()];
+            clients.iter().for_each(|client| client.near.post_send(&news).unwrap());
+            cq.arm(false).unwrap();
+            assert_eq!(poll_all(cq, 8), []);
+            // The clients are slow, so the server is asleep when its sends finish.
+            clients.iter().for_each(|client| network.expect(&client.far, 1));
+            take(&network.far_cq, clients.len());
+            sleeper.assert_undisturbed();
+        }
+    });
+}

@@ -1,0 +1,20 @@
+//! What a program may do to its threads and libraries without dying of it.
+
+use qedr_tests::release_directory;
+
+use crate::leaks::measurable;
+use crate::support::*;
+
+#[test]
+fn a_thread_that_is_cancelled_in_a_control_verb_ends_and_leaks_nothing() {
+    let program = compile("cancel.c");
+    for kernel in [&["--kernel", "write-only"][..], &[]] {
+        _ = measurable(ours()).flags(kernel).run([&program]).passed();
+    }
+}
+
+#[test]
+fn a_device_opens_after_the_provider_was_loaded_and_unloaded() {
+    let (program, provider) = (compile("unload.c"), release_directory().join("libqedr_rs.so"));
+    _ = ours().run([&*program, &provider]).passed();
+}
