@@ -18,6 +18,7 @@ use crate::driver_files::DriverFiles;
 use crate::libibverbs::Libibverbs;
 use crate::libraries::PROVIDER;
 use crate::middleware::{self, Host};
+use crate::nic::health::{self, Warning};
 use crate::nic::{self, Nic, Protocol};
 use crate::process::{Ending, Interrupted, Supervisor};
 use crate::provider::Provider;
@@ -172,6 +173,9 @@ impl Findings {
             if nic.protocol == Protocol::Roce && !nic.has_routable_gid() {
                 let remedy = "Give its interface an IP address.";
                 self.note("no_gid", format!("{name} has no RoCE v2 GID for an IP address"), remedy);
+            }
+            for Warning { code, problem, remedy } in health::warnings(&nic) {
+                self.note(code, problem, remedy);
             }
             if nic.dpm == Some(false) {
                 self.note(

@@ -69,7 +69,10 @@ fn it_describes_each_device() {
 fn every_code_has_a_test_and_is_in_the_manual() {
     let read = |path| fs::read_to_string(workspace_root().join(path)).unwrap();
     let (source, manual) = (read("cli/src/doctor.rs"), read("docs/install.md"));
-    let codes = source.split(".note(").skip(1).map(|rest| rest.split('"').nth(1).unwrap());
+    let health = read("cli/src/nic/health.rs");
+    let notes = source.split(".note(").skip(1).filter(|rest| !rest.starts_with("code,"));
+    let codes =
+        notes.chain(health.split("  code: ").skip(1)).map(|it| it.split('"').nth(1).unwrap());
     let codes: Vec<_> = codes.collect();
     assert!(codes.contains(&"no_gid"), "{codes:?}");
     for code in codes {
@@ -275,4 +278,21 @@ fn enabled_but_unused() {
     let user = enabled_user();
     let findings = after(&user, "--stock", "true").json();
     assert_eq!(findings["problems"][0]["code"], "enabled_but_unused");
+}
+
+#[test]
+fn old_firmware() {
+    let with = |version| {
+        problems(after(&User::new(), "", &format!("echo {version} > infiniband/qedr0/fw_ver")))
+    };
+    assert_eq!([with("8.42.2.0"), with("8.70.4.0")], [&["old_firmware"][..], &[]]);
+}
+
+#[test]
+fn leaked_qp_numbers() {
+    let libfabric = "for run in 1 2 3; do /usr/bin/fi_info -p verbs > /dev/null; done";
+    // `run --stock` fails regardless, as doctor tries our provider too.
+    let with = |options| after(&User::new(), options, libfabric).json()["problems"].clone();
+    assert_eq!(with("--stock")[0]["code"], "leaked_qp_numbers");
+    assert_eq!([with(""), with("--stock --kernel keeps-qp-numbers")], [json!([]), json!([])]);
 }

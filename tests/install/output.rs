@@ -54,3 +54,9 @@ fn a_complaint_that_cannot_be_written_keeps_its_exit_code() {
         user.qedr_rs(&format!("{arguments} 2> /dev/full")).exited(code);
     }
 }
+
+#[test]
+fn a_capture_that_cannot_be_written_is_named() {
+    let ran = User::new().qedr_rs("run --emulate --pcap /dev/full true");
+    ran.refused(125, "cannot write /dev/full: No space left");
+}

@@ -356,9 +356,17 @@ fn the_real_driver_loses_no_number_and_flushes_early_errors() {
 #[ignore = "needs `cargo xtask test --vm`"]
 fn libfabric_loses_numbers_on_stock() {
     if !guest::is_inside() {
-        return drop(Guest::new(Provider::Stock, "").repeat_test(""));
+        let command = release_directory().join("qedr-rs");
+        return drop(Guest::new(Provider::Stock, "").repeat_test(command.to_str().unwrap()));
     }
+    let doctor = || {
+        let output =
+            Command::new(guest::argument()).args(["doctor", "--no-middleware"]).output().unwrap();
+        String::from_utf8_lossy(&output.stdout).into_owned()
+    };
+    assert!(doctor().contains("qedr1") && !doctor().contains("leaked"), "{}", doctor());
     run_fi_info();
+    assert!(doctor().contains("QP numbers have leaked"), "{}", doctor());
     let lost = leaked(&Nic::open("qedr0"));
     println!("three runs of fi_info lost {lost} numbers");
     assert!(lost > 0);

@@ -35,7 +35,6 @@ struct Numbers {
 }
 
 /// Creates a few QPs on `nic` for a moment. What cannot be found out gives no warning.
-#[expect(dead_code, reason = "doctor is to call it")]
 pub fn warnings(nic: &Nic) -> Vec<Warning> {
     if nic.protocol != Protocol::Roce {
         return Vec::new();
