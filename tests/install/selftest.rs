@@ -246,3 +246,8 @@ fn it_says_which_kernel_it_found() {
     assert_eq!(exceptions(&ran), [""; 0]);
     assert_eq!(ran.json()["links"][0]["qp_numbers"], "kept");
 }
+
+#[test]
+fn an_arming_that_needs_the_exact_count_is_caught() {
+    assert_caught("exact-cq-arming", &["polled-armed-cq"]);
+}

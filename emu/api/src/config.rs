@@ -114,7 +114,7 @@ pub enum Quirk {
     OneWindow,
     /// An RQ doorbell announces one receive, whatever its count
     RqDoorbellPerReceive,
-    /// A CQ overflows 64 entries early, by the consumer count of its last doorbell
+    /// A CQ overflows up to 192 entries early, by the consumer count of its last doorbell
     EagerCqOverflow,
     /// An armed CQ fires only for the entry that follows the count of its last doorbell
     ExactCqArming,

@@ -9,8 +9,9 @@ use crate::host::{Event, Host, Source};
 use crate::recovery::RecoveryRecord;
 
 /// A NIC cannot tell a provider's extra slots from the program's, so one that gives no credit for
-/// them has to withhold a fixed number.
-const WITHHELD_WHEN_EAGER: u32 = 64;
+/// them has to withhold a fixed number, and leave a few even of the smallest ring.
+const WITHHELD_WHEN_EAGER: u32 = 192;
+const LEFT_WHEN_EAGER: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Armed {
@@ -40,7 +41,10 @@ pub struct Cq {
 
 impl Cq {
     pub fn new(icid: u16, page: usize, ring: RingInfo, slots: u32, quirks: &Quirks) -> Self {
-        let withheld = if quirks.has(Quirk::EagerCqOverflow) { WITHHELD_WHEN_EAGER } else { 0 };
+        let withheld = match quirks.has(Quirk::EagerCqOverflow) {
+            true => WITHHELD_WHEN_EAGER.min(slots.saturating_sub(LEFT_WHEN_EAGER)),
+            false => 0,
+        };
         Self {
             icid,
             page,

@@ -10,7 +10,7 @@ use crate::selftest::end::{End, Role, SPARE_CQES};
 
 /// Keeps the receiver's CQ full: a completion is polled, and its place is taken at once.
 pub fn full(end: &End, role: Role) -> Result<()> {
-    /// Leaves stock 64 slots of its ring, which is all that `--quirk eager-cq-overflow` withholds.
+    /// As many entries as `--quirk eager-cq-overflow` leaves of a ring of one page or two.
     const DEPTH: usize = 63;
     let cq = match role {
         Role::Sender => end.create_cq(1)?,
@@ -74,11 +74,11 @@ pub fn armed(end: &End, role: Role) -> Result<()> {
 /// Ends one QP after another with its CQEs unpolled, until they add up to more than the ring holds.
 /// Another QP's CQEs lie among them, and are polled last.
 pub fn destroyed_qp(end: &End, role: Role) -> Result<()> {
-    const QPS: usize = 9;
+    const QPS: usize = 13;
     const EACH: usize = 32;
     // Stock follows a freed pointer from such a CQE, so elsewhere they are polled first.
     let polls_first = role == Role::Receiver || !end.is_on_our_provider();
-    // A ring of 256 slots.
+    // A ring of at most 384 slots.
     let cq = end.create_cq(EACH + QPS)?;
     let survivor = Lane::on(end, &end.pd, &cq, 0, QPS)?;
     let deliver = |lane: &Lane, serials: Range<usize>| {
