@@ -144,11 +144,6 @@ impl Host {
             let reason = "UCX might choose Soft-RoCE.";
             settings.push(Setting::new(UCX_DEVICES, "qedr0:1,qedr1:1,lo", reason));
         }
-        settings.push(Setting::new(
-            "UCX_ADAPTIVE_PROGRESS",
-            "n",
-            "UCX would arm its CQs and never read the events, and an armed CQ keeps it from EDPM.",
-        ));
         // Where ports differ, UCX finds each one's by trying address handles.
         if let Some(index) = first.filter(|_| rest.iter().all(|other| other == first)) {
             let reason = "The RoCE v2 GID that is likeliest to be routed.";
