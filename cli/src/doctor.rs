@@ -100,10 +100,10 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
     findings.check_settings();
     match Libibverbs::find() {
         Ok(libibverbs) => {
-            findings.check_provider(&supervisor, &libibverbs)?;
+            let provider_works = findings.check_provider(&supervisor, &libibverbs)?;
             findings.check_configuration(&libibverbs)?;
             findings.libibverbs = Some(libibverbs);
-            if !arguments.no_middleware {
+            if provider_works && !arguments.no_middleware {
                 findings.check_middleware(&supervisor)?;
             }
         }
@@ -212,17 +212,17 @@ impl Findings {
     }
 
     /// Whether `qedr-rs run` would work.
-    fn check_provider(&mut self, supervisor: &Supervisor, libibverbs: &Libibverbs) -> Result<()> {
+    fn check_provider(&mut self, supervisor: &Supervisor, libibverbs: &Libibverbs) -> Result<bool> {
         if let Err(error) = libibverbs.ensure_supported() {
             self.note(
                 "unsupported_libibverbs",
                 error,
                 "Upgrade qedr-rs, or use the stock provider.",
             );
-            return Ok(());
+            return Ok(false);
         }
         if !settings::invalid().is_empty() {
-            return Ok(());
+            return Ok(false);
         }
         let is_usable =
             |nic: &&Nic| self.devices.iter().any(|d| d.name == nic.name && d.error.is_none());
@@ -237,9 +237,9 @@ impl Findings {
                 error,
                 "Install qedr-rs again. If that does not help, report it with this output.",
             ),
-            Ok(()) => {}
+            Ok(()) => return Ok(true),
         }
-        Ok(())
+        Ok(false)
     }
 
     fn check_configuration(&mut self, libibverbs: &Libibverbs) -> Result<()> {

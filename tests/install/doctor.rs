@@ -296,3 +296,16 @@ fn leaked_qp_numbers() {
     assert_eq!(with("--stock")[0]["code"], "leaked_qp_numbers");
     assert_eq!([with(""), with("--stock --kernel keeps-qp-numbers")], [json!([]), json!([])]);
 }
+
+#[test]
+fn its_own_probes_leak_no_qp_number() {
+    let mut user = User::new();
+    give_tool(&mut user, "fi_info", "");
+    give_tool(&mut user, "ucx_info", "");
+    let earlier = r#"for run in 1 2; do "$QEDR_RS" doctor > /dev/null || true; done"#;
+    let findings = after(&user, "--stock", earlier).json();
+    assert!(!findings["problems"].to_string().contains("leaked_qp_numbers"), "{findings:#}");
+    let libfabric = &findings["middleware"][1];
+    assert_eq!(libfabric["transport"], "verbs;ofi_rxm on qedr0");
+    assert!(libfabric["provider"].as_str().unwrap().contains("/libqedr-rdmav"), "{findings:#}");
+}

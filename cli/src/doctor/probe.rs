@@ -14,6 +14,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::middleware::installation::is_library;
 use crate::process::{Ending, Supervisor};
+use crate::session::Session;
 
 /// The hidden option of `doctor` that calls [`start_mpi`].
 pub const MPI_OPTION: &str = "start-mpi";
@@ -61,8 +62,8 @@ impl Probe {
     }
 
     /// Starts and ends an MPI job of one process, in which the library says what it selects.
-    pub fn of_mpi(supervisor: &Supervisor, library: &Path) -> Result<Self> {
-        let mut command = Command::new(env::current_exe()?);
+    pub fn of_mpi(supervisor: &Supervisor, session: &Session, library: &Path) -> Result<Self> {
+        let mut command = session.command(env::current_exe()?);
         command.args(["doctor", &format!("--{MPI_OPTION}")]).arg(library);
         for (name, _) in env::vars_os() {
             if JOB_VARIABLES

@@ -16,6 +16,7 @@ use crate::middleware::installation::prefix_of;
 use crate::nic::{Nic, Protocol};
 use crate::process::{Supervisor, executable};
 use crate::provider::Provider;
+use crate::session::Session;
 
 /// The first UCX that connects its QPs by TCP, and so needs no UD.
 const OLDEST_UCX: [u32; 2] = [1, 16];
@@ -42,11 +43,13 @@ pub struct Stack {
 
 struct Examiner<'a> {
     supervisor: &'a Supervisor,
+    /// Puts the probes on our provider. On stock they would leak QP numbers.
+    session: Session,
     nics: &'a [Nic],
 }
 
 pub fn examine(supervisor: &Supervisor, nics: &[Nic]) -> Result<Vec<Stack>> {
-    let examiner = Examiner { supervisor, nics };
+    let examiner = Examiner { supervisor, session: Session::new(Provider::Ours, None)?, nics };
     let mut stacks = Vec::new();
     if let Some(launcher) = executable::find("mpirun").or_else(|| executable::find("mpiexec")) {
         stacks.push(examiner.mpi(launcher)?);
@@ -72,7 +75,7 @@ pub fn examine(supervisor: &Supervisor, nics: &[Nic]) -> Result<Vec<Stack>> {
 
 impl Examiner<'_> {
     fn ask(&self, program: &Path, arguments: &[&str]) -> Result<Probe> {
-        Probe::of(self.supervisor, Command::new(program).args(arguments))
+        Probe::of(self.supervisor, self.session.command(program).args(arguments))
     }
 
     fn mpi(&self, launcher: PathBuf) -> Result<Stack> {
@@ -89,8 +92,11 @@ impl Examiner<'_> {
             ["lib", "lib64"].iter().flat_map(|lib| libraries.iter().map(move |file| (lib, file)));
         let library =
             in_prefix.map(|(lib, file)| prefix.join(lib).join(file)).find(|it| it.exists());
-        let probe =
-            Probe::of_mpi(self.supervisor, &library.unwrap_or_else(|| libraries[0].into()))?;
+        let probe = Probe::of_mpi(
+            self.supervisor,
+            &self.session,
+            &library.unwrap_or_else(|| libraries[0].into()),
+        )?;
         let mut stack = Stack {
             name,
             version: open_mpi.or(mpich).map(Into::into),
@@ -195,6 +201,7 @@ impl Examiner<'_> {
     }
 
     /// Each libibverbs reads a configuration of its own, so only a process that has it can tell.
+    /// It runs outside the session, to get the provider that a job would.
     fn provider_under(&self, libibverbs: &Path) -> Option<PathBuf> {
         let mut survey = Command::new(env::current_exe().ok()?);
         survey.args(["helper", "survey"]).stderr(Stdio::null());
