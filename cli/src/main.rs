@@ -1,5 +1,8 @@
 //! The `qedr-rs` command.
 
+// Those macros panic if the output is full or closed. Use `output`.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
 mod counts;
 mod doctor;
 mod driver_files;
@@ -44,7 +47,7 @@ struct Arguments {
 enum Action {
     /// Run one command on the provider, changing nothing on the system
     Run(run::Arguments),
-    /// Print the settings for MPI, UCX and libfabric that `run` supplies, as shell assignments
+    /// Print the provider and the settings for MPI, UCX and libfabric, for a job script to `eval`
     Env(env::Arguments),
     /// Show the NICs, their provider and anything that is wrong
     Doctor(doctor::Arguments),
