@@ -8,6 +8,7 @@
 mod compile;
 mod control;
 mod early_errors;
+mod growth;
 mod guest;
 mod loopback;
 mod nic;
