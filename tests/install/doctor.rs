@@ -297,15 +297,19 @@ fn leaked_qp_numbers() {
     assert_eq!([with(""), with("--stock --kernel keeps-qp-numbers")], [json!([]), json!([])]);
 }
 
+/// On stock they would leak QP numbers.
 #[test]
-fn its_own_probes_leak_no_qp_number() {
+fn its_probes_run_on_this_provider_and_it_names_the_one_that_a_job_would_get() {
     let mut user = User::new();
-    give_tool(&mut user, "fi_info", "");
-    give_tool(&mut user, "ucx_info", "");
-    let earlier = r#"for run in 1 2; do "$QEDR_RS" doctor > /dev/null || true; done"#;
-    let findings = after(&user, "--stock", earlier).json();
-    assert!(!findings["problems"].to_string().contains("leaked_qp_numbers"), "{findings:#}");
-    let libfabric = &findings["middleware"][1];
-    assert_eq!(libfabric["transport"], "verbs;ofi_rxm on qedr0");
-    assert!(libfabric["provider"].as_str().unwrap().contains("/libqedr-rdmav"), "{findings:#}");
+    for tool in ["ucx_info", "fi_info"] {
+        let look = format!(r#""$QEDR_RS" doctor --json --no-middleware > {tool}.json"#);
+        give_tool(&mut user, tool, &look);
+    }
+    let findings = after(&user, "--stock", "true").json();
+    for (index, tool) in ["ucx_info", "fi_info"].into_iter().enumerate() {
+        let seen = user.shell(&format!("cat {tool}.json")).json();
+        assert_eq!(seen["devices"][0]["provider"], json!(user.bin.join("libqedr_rs.so")));
+        let for_a_job = findings["middleware"][index]["provider"].as_str().unwrap();
+        assert!(for_a_job.contains("/libqedr-rdmav"), "{findings:#}");
+    }
 }
