@@ -9,7 +9,7 @@ use qedr_nic::Host;
 use super::store::{self, Registers};
 use crate::machine;
 use crate::process::trap::{self, Page};
-use crate::process::{as_kernel, memory};
+use crate::process::{as_kernel, lock, memory};
 
 /// Deals with a fault at `address` if that is in a doorbell page, and tells whether it was.
 pub fn handle(address: u64, context: &mut ucontext_t) -> bool {
@@ -39,7 +39,10 @@ fn ring(page: &Page, offset: u32, context: &mut ucontext_t) {
     let mut code = [0; 15];
     // The instruction may be the last of its mapping, and shorter.
     let _ = memory::read(at, &mut code);
+    // The decoder builds its tables at first use, and a child forked meanwhile would wait for ever.
+    let no_fork = lock(&machine::MACHINE);
     let (length, stored) = store::decode(&code, &registers(context));
+    drop(no_fork);
     context.uc_mcontext.gregs[REG_RIP as usize] += length as i64;
     machine::if_running(|machine| {
         let (nic, mut host) = machine.nic(page.nic);
