@@ -36,6 +36,10 @@ fn carry_out(machine: &mut Machine, call: Call) -> Result<Value> {
         Call::Objects => return Ok(json!(kernel::count_objects(machine))),
         Call::FailCommand(nth) => machine.bus.faults.failing_command = nth,
         Call::FailMmap(nth) => machine.bus.faults.failing_mmap = nth,
+        Call::BorrowFreedNumbers { cmd_fd } => {
+            let nic = Caller::of(machine, cmd_fd)?.nic_index();
+            machine.drivers[nic].qps.borrow_freed();
+        }
         Call::TakeNextFreedNumber { cmd_fd } => {
             let nic = Caller::of(machine, cmd_fd)?.nic_index();
             machine.drivers[nic].qps.take_next_freed();

@@ -76,6 +76,7 @@ pub enum Call {
     FailCommand(u64),
     FailMmap(u64),
     TakeNextFreedNumber { cmd_fd: RawFd },
+    BorrowFreedNumbers { cmd_fd: RawFd },
     NumbersElsewhere { cmd_fd: RawFd },
 }
 
@@ -122,6 +123,12 @@ pub fn fail_mmap(nth: u64) -> io::Result<()> {
 /// if by another process.
 pub fn take_next_freed_number(cmd_fd: RawFd) -> io::Result<()> {
     call(&Call::TakeNextFreedNumber { cmd_fd })
+}
+
+/// From now on, after each RESET on the context's NIC, has the lowest free QP number taken as if by
+/// another process, and given back once the next QP has been created.
+pub fn borrow_freed_numbers(cmd_fd: RawFd) -> io::Result<()> {
+    call(&Call::BorrowFreedNumbers { cmd_fd })
 }
 
 /// How many of the NIC's QP numbers this process has passed over because others had their blocks.

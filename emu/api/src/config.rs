@@ -91,6 +91,8 @@ pub enum KernelLimit {
     NoAtomics,
     /// A QP keeps its number until it is destroyed, as with Marvell's driver
     KeepsQpNumbers,
+    /// The number of a QP that has been connected is free only 5 ms later, when the firmware reports
+    LateQpNumbers,
     /// The port has no GID
     NoGids,
 }

@@ -4,10 +4,14 @@
 //! The next QP to be created then has the same number, and the NIC has one context for the two. It
 //! frees none for a QP that is destroyed in RESET, and an XRC sender's only if it has been in RTS.
 //! Marvell's frees them when the QP is destroyed, and at no other time.
+//!
+//! Both free the icids of a QP that the firmware has known only when the firmware reports that it
+//! is done with them. Here that is at once, unless [`KernelLimit::LateQpNumbers`] is set.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 use std::ops::{Index, IndexMut};
+use std::time::{Duration, Instant};
 
 use qedr_emu_api::config::{Device, KernelLimit};
 use slab::Slab;
@@ -19,15 +23,22 @@ use crate::qp::{Attributes, QpSpec, Receives, State};
 
 pub type QpId = usize;
 
+const LATE_REPORT: Duration = Duration::from_millis(5);
+
 /// The QPs that a driver has made on one NIC, each with a `T` of the driver's.
 pub struct QpTable<T> {
     entries: Slab<Entry<T>>,
     by_icid: BTreeSet<(u16, QpId)>,
     free: BTreeSet<u16>,
+    /// The icids that will be free once the firmware reports, and when it does.
+    unreported: BTreeMap<u16, Instant>,
+    reports_late: bool,
     supplied: usize,
     highest: u16,
     keeps_numbers: bool,
     has_rival: bool,
+    has_borrower: bool,
+    borrowed: Option<u16>,
 }
 
 struct Entry<T> {
@@ -35,6 +46,8 @@ struct Entry<T> {
     is_xrc_sender: bool,
     /// Whether Linux would free its icid if it were destroyed now.
     is_freeable: bool,
+    /// Whether it has reached RTR since its last RESET.
+    is_in_firmware: bool,
     /// Its context, while the NIC does not hold that.
     displaced: Option<Qp>,
     data: T,
@@ -46,10 +59,14 @@ impl<T> QpTable<T> {
             entries: Slab::new(),
             by_icid: BTreeSet::new(),
             free: BTreeSet::new(),
+            unreported: BTreeMap::new(),
+            reports_late: device.has(KernelLimit::LateQpNumbers),
             supplied: 0,
             highest: 0,
             keeps_numbers: device.iwarp || device.has(KernelLimit::KeepsQpNumbers),
             has_rival: false,
+            has_borrower: false,
+            borrowed: None,
         }
     }
 
@@ -70,10 +87,23 @@ impl<T> QpTable<T> {
         self.has_rival = true;
     }
 
+    /// After each RESET, some other process has the lowest free icid until the next QP is created.
+    pub fn borrow_freed(&mut self) {
+        self.has_borrower = true;
+    }
+
+    /// Frees the icids that the firmware has reported by now. It comes before a QP is created.
+    pub fn hear_reports(&mut self) {
+        let (now, free) = (Instant::now(), &mut self.free);
+        free.extend(self.unreported.iter().filter(|(_, due)| **due <= now).map(|(icid, _)| *icid));
+        self.unreported.retain(|_, due| *due > now);
+    }
+
     /// Whether `icid` would stay taken if every QP were destroyed now.
     pub fn would_leak(&self, icid: u16) -> bool {
         let frees_it = |id: QpId| self.keeps_numbers || self.entries[id].is_freeable;
-        !self.free.contains(&icid) && !self.sharing(icid).any(frees_it)
+        let is_on_its_way = self.unreported.contains_key(&icid) || self.borrowed == Some(icid);
+        !self.free.contains(&icid) && !is_on_its_way && !self.sharing(icid).any(frees_it)
     }
 
     pub fn has_free_icid(&self) -> bool {
@@ -97,9 +127,17 @@ impl<T> QpTable<T> {
     /// Takes the lowest free icid, if there is one.
     pub fn create(&mut self, nic: &mut Nic, spec: QpSpec, data: T) -> Option<QpId> {
         let icid = self.free.pop_first()?;
+        self.free.extend(self.borrowed.take());
         let displaced = Some(Qp::new(icid, nic.sq_icid(icid), spec));
         let is_xrc_sender = matches!(spec.receives, Receives::None);
-        let entry = Entry { icid, is_xrc_sender, is_freeable: false, displaced, data };
+        let entry = Entry {
+            icid,
+            is_xrc_sender,
+            is_freeable: false,
+            is_in_firmware: false,
+            displaced,
+            data,
+        };
         let id = self.entries.insert(entry);
         self.by_icid.insert((icid, id));
         if self.holder(icid).is_none() {
@@ -140,28 +178,42 @@ impl<T> QpTable<T> {
             self.install(nic, id);
         }
         self.visit(nic, id, |nic, icid| nic.modify_qp(host, icid, state, attributes));
-        let Entry { is_xrc_sender, is_freeable, .. } = &mut self.entries[id];
+        let Entry { is_xrc_sender, is_freeable, is_in_firmware, .. } = &mut self.entries[id];
         if state != State::Reset {
             *is_freeable |= !*is_xrc_sender || state == State::ReadyToSend;
-        } else if (take(is_freeable) || !*is_xrc_sender)
-            && !self.keeps_numbers
-            && !take(&mut self.has_rival)
-        {
-            self.free.insert(icid);
+            *is_in_firmware |= state == State::ReadyToReceive;
+            return;
+        }
+        let (frees_it, was_in_firmware) =
+            (take(is_freeable) || !*is_xrc_sender, take(is_in_firmware));
+        if frees_it && !self.keeps_numbers && !take(&mut self.has_rival) {
+            self.release(icid, was_in_firmware);
+        }
+        if self.has_borrower && self.borrowed.is_none() {
+            self.borrowed = self.free.pop_first();
         }
     }
 
     /// Writes no CQE.
     pub fn destroy(&mut self, nic: &mut Nic, id: QpId) -> T {
-        let Entry { icid, is_freeable, displaced, data, .. } = self.entries.remove(id);
+        let Entry { icid, is_freeable, is_in_firmware, displaced, data, .. } =
+            self.entries.remove(id);
         self.by_icid.remove(&(icid, id));
         if displaced.is_none() {
             nic.remove_qp(icid);
         }
         if is_freeable || self.keeps_numbers {
-            self.free.insert(icid);
+            self.release(icid, is_in_firmware);
         }
         data
+    }
+
+    fn release(&mut self, icid: u16, was_in_firmware: bool) {
+        if was_in_firmware && self.reports_late {
+            self.unreported.insert(icid, Instant::now() + LATE_REPORT);
+        } else {
+            self.free.insert(icid);
+        }
     }
 
     fn sharing(&self, icid: u16) -> impl Iterator<Item = QpId> {

@@ -3,6 +3,7 @@
 pub mod events;
 mod leaks;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use qedr_nic::{QpId, QpTable};
@@ -107,4 +108,7 @@ pub struct Domain {
     /// The device and inode of the file that names it.
     pub file: Option<(u64, u64)>,
     pub handles: usize,
+    /// The targets that can be opened, by icid. As on Linux, a second one with an icid replaces the
+    /// first, and destroying either leaves none.
+    pub targets: BTreeMap<u16, QpId>,
 }

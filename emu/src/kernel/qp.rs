@@ -50,6 +50,7 @@ impl Caller<'_> {
         let id = qps.create(&mut self.machine.nics[index], spec, qp).ok_or(Errno::ENOMEM)?;
         let icid = qps.icid(id).ok_or(Errno::ENOMEM)?;
         self.driver().note_leak(icid);
+        xrcd.map(|domain| self.driver().xrcds[domain as usize].targets.insert(icid, id));
         let qp_handle = self.add_with_events(Kind::Qp(id), uses, request.user_handle, None);
         if spec.sends.is_some() {
             data.response.put(&self.describe_doorbells(qp_handle, icid, spec.receives))?;
@@ -143,6 +144,7 @@ impl Caller<'_> {
 
     /// A process takes icids in blocks. They are even, and 0 is the kernel's own QP.
     fn ensure_free_icid(&mut self) -> Result<()> {
+        self.driver().qps.hear_reports();
         loop {
             require(self.driver().qps.count() < self.max_qps(), Errno::ENOMEM)?;
             if self.driver().qps.has_free_icid() {
@@ -179,7 +181,11 @@ impl Caller<'_> {
         if qps[id].handles == 0 {
             let address = qps.icid(id).map(|icid| QpAddress { nic, icid });
             machine.unpaired.take_if(|unpaired| Some(*unpaired) == address);
-            qps.destroy(&mut machine.nics[nic], id);
+            let Qp { xrcd, .. } = qps.destroy(&mut machine.nics[nic], id);
+            if let Some((domain, address)) = xrcd.zip(address) {
+                let domain = machine.drivers[nic].xrcds.get_mut(domain as usize);
+                domain.map(|domain| domain.targets.remove(&address.icid));
+            }
             address.inspect(|address| machine.drivers[nic].note_leak(address.icid));
         }
     }

@@ -29,7 +29,7 @@ impl Caller<'_> {
             Some(_) if has(libc::O_EXCL) => return Err(Errno::EINVAL),
             Some((id, _)) => id,
             None if file.is_some() && !has(libc::O_CREAT) => return Err(Errno::EAGAIN),
-            None => domains.insert(Domain { file, handles: 0 }),
+            None => domains.insert(Domain { file, handles: 0, targets: Default::default() }),
         };
         domains[id].handles += 1;
         let xrcd_handle = self.add(Kind::Xrcd(id as u32), vec![]);
@@ -54,10 +54,8 @@ impl Caller<'_> {
             u32::from(qp_type) == IB_UVERBS_QPT_XRC_TGT && self.nic().qp_number(icid) == qpn,
             Errno::EINVAL,
         )?;
-        let qps = &mut self.driver().qps;
-        let id =
-            qps.holder(icid).filter(|id| qps[*id].xrcd == Some(domain)).ok_or(Errno::EINVAL)?;
-        qps[id].handles += 1;
+        let id = *self.driver().xrcds[domain as usize].targets.get(&icid).ok_or(Errno::EINVAL)?;
+        self.driver().qps[id].handles += 1;
         let qp_handle = self.add_with_events(Kind::Qp(id), vec![xrcd_handle], user_handle, None);
         Ok(ib_uverbs_create_qp_resp { qp_handle, qpn, ..Default::default() })
     }

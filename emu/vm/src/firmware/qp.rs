@@ -69,6 +69,7 @@ impl Call<'_> {
             *arguments;
         let [send_cq, sq_table, sq_pages, receive_cq, rq_table, rq_pages] = queues;
         let (has_sq, has_rq) = (kind != XRC_TARGET, kind < XRC_INITIATOR && srq == NO_SRQ);
+        self.tables().qps.hear_reports();
         if has_sq && sq_pages == 0 || has_rq && rq_pages == 0 || !self.tables().qps.has_free_icid()
         {
             return Err(Errno::EINVAL);
