@@ -30,8 +30,9 @@ struct Paths {
     directory: Option<&'static CStr>,
 }
 
-/// `None` if nothing is to be counted.
-static PATHS: OnceLock<Option<Paths>> = OnceLock::new();
+/// NULL, or a box that is never freed. It is no `OnceLock`, for which a child would wait for ever if
+/// it was forked while another thread was filling that.
+static PATHS: AtomicPtr<Paths> = AtomicPtr::new(ptr::null_mut());
 
 /// A forked child makes its own, and never waits for a lock in its parent's.
 struct Process {
@@ -49,13 +50,14 @@ unsafe extern "C" {
 
 /// Where to count the queues of the device with this name, if the user wants counts.
 pub fn device(name: &Name) -> Option<&'static Device> {
-    let paths = (*PATHS.get_or_init(Paths::from_environment))?;
+    let paths = Paths::known().or_else(Paths::learn)?;
+    paths.lines.or(paths.directory)?;
     Process::this()?.book.get_or_init(|| open_book(paths)).as_ref()?.device(name)
 }
 
 /// Writes the line of `QEDR_RS_STATS`.
 pub fn finish() {
-    if let Some(&Some(Paths { lines: Some(path), .. })) = PATHS.get()
+    if let Some(Paths { lines: Some(path), .. }) = Paths::known()
         && let Some(process) = Process::latest().filter(|process| process.id == process::id())
         && let Some(Some(book)) = process.book.get()
     {
@@ -67,7 +69,19 @@ pub fn finish() {
 }
 
 impl Paths {
-    fn from_environment() -> Option<Self> {
+    fn known() -> Option<Self> {
+        // SAFETY: it is NULL, or a box that is never freed.
+        unsafe { PATHS.load(Acquire).as_ref() }.copied()
+    }
+
+    fn learn() -> Option<Self> {
+        let new = Box::leak(try_box(Self::from_environment()).ok()?);
+        // If another thread was first, its copy serves.
+        let _ = PATHS.compare_exchange(ptr::null_mut(), new, AcqRel, Acquire);
+        Self::known()
+    }
+
+    fn from_environment() -> Self {
         let read = |variable, check: fn(&CStr) -> Result<()>| {
             let typed = untrusted_variable(variable)?;
             let path = check(typed).and_then(|()| absolute(typed));
@@ -80,7 +94,7 @@ impl Paths {
             let status = unsafe { libc::pthread_atfork(None, None, Some(leave_parent)) };
             require(status == 0, Error::OUT_OF_MEMORY)
         });
-        lines.or(directory).map(|_| Self { lines, directory })
+        Self { lines, directory }
     }
 }
 
@@ -96,14 +110,14 @@ impl Process {
         latest.filter(|latest| latest.id == process::id()).or_else(|| {
             let new = Box::leak(try_box(Self { id: process::id(), book: OnceLock::new() }).ok()?);
             let old = latest.map_or(ptr::null(), ptr::from_ref).cast_mut();
-            // If another thread was first, its one serves.
+            // If another thread was first, its copy serves.
             let _ = PROCESS.compare_exchange(old, new, AcqRel, Acquire);
             Self::latest()
         })
     }
 }
 
-/// Runs in each forked child.
+/// Runs in each forked child, so that it neither keeps its parent's file locked nor counts there.
 extern "C" fn leave_parent() {
     if let Some(Some(book)) = Process::latest().and_then(|parent| parent.book.get()) {
         book.file().inspect(|file| file.close_inherited());

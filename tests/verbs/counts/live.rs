@@ -6,6 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
+use std::time::Duration;
 use std::{env, io, mem, thread};
 
 use qedr_tests::Outcome;
@@ -190,6 +191,30 @@ fn a_forked_child_has_its_own_file_and_does_not_keep_its_parent_live() {
         assert_eq!(state(this_process()), json!([true, 1, 1]));
         assert_eq!(state(process_with(child)), json!([false, 2, 0]));
         assert_eq!(processes().len(), 2);
+    });
+}
+
+#[test]
+fn a_child_forked_while_another_thread_reads_the_variables_does_not_wait_for_it() {
+    watched(inert(), || {
+        let pipe = directory().with_file_name("pipe");
+        assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+        // SAFETY: no other thread reads the environment yet.
+        unsafe { env::set_var("QEDR_RS_STATS", &pipe) };
+        // It stops where the provider first opens the pipe, until that has a reader.
+        let first = thread::spawn(|| drop(Pair::new()));
+        thread::sleep(Duration::from_millis(200));
+        let child = fork(|| {
+            // SAFETY: the child has one thread.
+            unsafe { (env::remove_var("QEDR_RS_STATS"), libc::alarm(60)) };
+            send_by_edpm(&Pair::new());
+        });
+        mem::forget(File::open(pipe).unwrap());
+        let mut status = 0;
+        // SAFETY: the status has room.
+        assert_eq!(unsafe { libc::waitpid(child as i32, &mut status, 0) }, child as i32);
+        assert_eq!((status, &process_with(child)["edpm"]), (0, &json!(1)));
+        first.join().unwrap();
     });
 }
 
