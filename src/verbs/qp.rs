@@ -3,6 +3,7 @@
 mod commands;
 mod gids;
 mod number;
+mod probe;
 mod spare;
 mod state;
 
@@ -12,7 +13,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rdma_core_sys::verbs::*;
 
 use self::commands::KernelQp;
-use self::spare::TargetDomain;
 use self::state::State;
 use super::context::OpenContext;
 use super::object::{Object, Owned};
@@ -27,23 +27,24 @@ use crate::queue::pair::Modification;
 pub struct KernelState(Option<Mutex<State>>);
 
 impl KernelState {
-    /// Runs `command`, which creates a QP in `header`. If this fails, there is no QP.
+    /// Runs `command`, which creates a QP in `header`, perhaps more than once. If this fails, there
+    /// is no QP. `xrcd` is the domain of an XRC target, or else NULL.
     ///
     /// # Safety
-    /// `command` does so if it succeeds. `xrcd` is the domain of an XRC target, or else NULL.
+    /// `command` does so each time that it succeeds.
     pub unsafe fn create(
         context: OpenContext,
         header: *mut ibv_qp,
         xrcd: *mut ibv_xrcd,
-        command: impl FnOnce() -> Result<()>,
+        mut command: impl FnMut() -> Result<()>,
     ) -> Result<Self> {
         if context.iwarp {
             return command().map(|()| Self(None));
         }
-        number::allocate(command)?;
-        // SAFETY: the caller vouches for both, and has yet to hand the QP out.
+        // SAFETY: the caller vouches for the command, and has yet to hand the QP out.
         unsafe {
-            let mut state = State::new(TargetDomain::new(xrcd));
+            number::create(header, !xrcd.is_null(), command)?;
+            let mut state = State::created();
             let adopted = state.adopt(KernelQp::from_raw(header));
             let state = Self(Some(Mutex::new(state)));
             match adopted {
@@ -54,10 +55,9 @@ impl KernelState {
     }
 
     /// # Safety
-    /// It is for an XRC target that was opened in `xrcd`.
-    pub unsafe fn opened(xrcd: *mut ibv_xrcd) -> Self {
-        // SAFETY: the caller's promise.
-        Self(Some(Mutex::new(State::opened(unsafe { TargetDomain::new(xrcd) }))))
+    /// It is for an XRC target that was opened.
+    pub unsafe fn opened(_xrcd: *mut ibv_xrcd) -> Self {
+        Self(Some(Mutex::new(State::opened())))
     }
 
     /// # Safety

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::process::Command;
-use std::thread;
+use std::time::Duration;
+use std::{panic, thread};
 
 use qedr_client::sys::*;
 use qedr_client::{Link, Qp, connect_pair};
@@ -15,6 +16,8 @@ use crate::nic::{KINDS, Nic, assert_all_work};
 
 const KEEPS_NUMBERS: &str = "--kernel keeps-qp-numbers";
 const KERNELS: [&str; 2] = ["", KEEPS_NUMBERS];
+/// Linux, with a firmware that takes its time to let go of a number.
+const FREES_LATE: &str = "--kernel late-qp-numbers";
 /// More than any test has QPs at once.
 const SAMPLE: u32 = 64;
 
@@ -22,6 +25,21 @@ fn on_both_kernels(body: impl Fn(&[Nic; 2])) {
     for kernel in KERNELS {
         Emulated::ours().nics(2).flags(kernel.split_whitespace()).test(|| without_leak(&body));
     }
+}
+
+/// On both kernels, and where numbers are freed late.
+fn on_all_kernels(body: impl Fn(&[Nic; 2])) {
+    on_both_kernels(&body);
+    Emulated::ours().nics(2).flags(FREES_LATE.split_whitespace()).test(|| {
+        without_leak(|nics| {
+            body(nics);
+            await_reports();
+        });
+    });
+}
+
+fn await_reports() {
+    thread::sleep(Duration::from_millis(10));
 }
 
 fn without_leak(body: impl FnOnce(&[Nic; 2])) {
@@ -136,7 +154,7 @@ fn reuse_beside_a_new_qp(nics: &[Nic; 2]) {
 
 #[test]
 fn a_qp_of_any_kind_is_used_again_beside_new_ones() {
-    on_both_kernels(reuse_beside_a_new_qp);
+    on_all_kernels(reuse_beside_a_new_qp);
 }
 
 fn reuse_above_free_numbers(nics: &[Nic; 2]) {
@@ -156,12 +174,12 @@ fn reuse_above_free_numbers(nics: &[Nic; 2]) {
 
 #[test]
 fn a_qp_is_used_again_with_lower_numbers_free() {
-    on_both_kernels(reuse_above_free_numbers);
+    on_all_kernels(reuse_above_free_numbers);
 }
 
 #[test]
 fn a_qp_is_used_again_on_a_full_card() {
-    on_both_kernels(|nics| {
+    on_all_kernels(|nics| {
         let all = nics[0].qps(IBV_QPT_XRC_RECV, 8191);
         let last = used_up(&nics[0]);
         assert_all_work(nics, &[&last]);
@@ -179,7 +197,7 @@ fn a_qp_is_used_again_on_a_full_card() {
 
 #[test]
 fn threads_never_take_each_others_numbers() {
-    on_both_kernels(|nics| {
+    on_all_kernels(|nics| {
         let work = || {
             Vec::from_iter((0..100).map(|turn| {
                 let near = &nics[0];
@@ -193,6 +211,123 @@ fn threads_never_take_each_others_numbers() {
         let qps = thread::scope(|scope| [(); 4].map(|()| scope.spawn(work)).map(|it| it.join()));
         let qps = qps.map(Result::unwrap);
         assert_all_work(nics, &Vec::from_iter(qps.iter().flatten()));
+    });
+}
+
+/// Which shows that the option does something.
+#[test]
+fn a_connected_qps_number_is_freed_late_if_asked() {
+    Emulated::stock().flags(FREES_LATE.split_whitespace()).test(|| {
+        let nic = Nic::open("qedr0");
+        let comes_back_at_once = || {
+            await_reports();
+            let [old, peer] = [(); 2].map(|()| nic.qp(IBV_QPT_RC));
+            connect_pair(&old, &peer, &Link::default()).unwrap();
+            let number = old.number();
+            drop(old);
+            let new = nic.qp(IBV_QPT_RC);
+            new.to_init(&Link::default()).unwrap();
+            new.number() == number
+        };
+        // A loaded machine may take longer than the firmware.
+        assert!(!(0..100).all(|_| comes_back_at_once()));
+        await_reports();
+        assert_eq!(leaked(&nic), 0);
+    });
+}
+
+/// The firmware's report comes while the other threads create QPs, so they are given the number.
+#[test]
+fn a_thread_that_is_given_a_claimed_number_hands_it_over() {
+    on_all_kernels(|nics| {
+        for kind in KINDS {
+            let old = nics[0].qp(kind);
+            for _ in 0..3 {
+                assert_all_work(nics, &[&old]);
+                reset(&old);
+                let new = thread::scope(|scope| {
+                    let reuse = scope.spawn(|| old.to_init(&Link::default()).unwrap());
+                    let until_reused =
+                        KINDS.into_iter().cycle().take_while(|_| !reuse.is_finished());
+                    let others = until_reused.take(30).map(|kind| nics[0].qp(kind));
+                    Vec::from_iter(others.inspect(|_| thread::sleep(Duration::from_micros(200))))
+                });
+                assert!(new.iter().all(|new| new.number() != old.number()));
+                assert!(kind != IBV_QPT_XRC_RECV || nics[0].xrcd.open_qp(old.number()).is_ok());
+            }
+            assert_all_work(nics, &[&old]);
+        }
+    });
+}
+
+#[test]
+fn creation_does_not_wait_for_another_threads_search() {
+    Emulated::ours().nics(2).test(|| {
+        let nics = Nic::both();
+        let lost = qp_that_will_lose_its_number(&nics[0], IBV_QPT_RC);
+        let pause = || thread::sleep(Duration::from_millis(100));
+        thread::scope(|scope| {
+            // It searches for two seconds.
+            let search = scope.spawn(|| lost.to_init(&Link::default()).unwrap_err());
+            pause();
+            drop(KINDS.map(|kind| nics[0].qp(kind)));
+            pause();
+            assert!(!search.is_finished());
+        });
+    });
+}
+
+#[test]
+fn creation_does_not_fail_because_spares_have_the_last_numbers() {
+    Emulated::ours().nics(2).flags(FREES_LATE.split_whitespace()).test(|| {
+        let nics = Nic::both();
+        let (lower, old) = (nics[0].qp(IBV_QPT_RC), nics[0].qp(IBV_QPT_RC));
+        let _rest = nics[0].qps(IBV_QPT_XRC_RECV, 8190);
+        drop(lower);
+        for _ in 0..5 {
+            assert_all_work(&nics, &[&old]);
+            reset(&old);
+            thread::scope(|scope| {
+                let reuse = scope.spawn(|| old.to_init(&Link::default()).unwrap());
+                while !reuse.is_finished() {
+                    thread::sleep(Duration::from_millis(1));
+                    drop(nics[0].qp(IBV_QPT_RC));
+                }
+            });
+        }
+    });
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_child_forked_while_another_thread_reuses_qps_can_reuse_its_own() {
+    on_all_kernels(|[nic, _]| {
+        // The emulator gives out numbers in blocks, and this takes the lowest before a child can.
+        assert_eq!(leaked(nic), 0);
+        let reuse = |nic, kind| used_qp(nic, kind).to_init(&Link::default()).unwrap();
+        let in_child = || {
+            let own = Nic::open("qedr0");
+            KINDS.map(|kind| used_qp(&own, kind).to_init(&Link::default()).unwrap())
+        };
+        // SAFETY: the child does not return.
+        let fork = |_| unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::alarm(60);
+                libc::_exit(panic::catch_unwind(in_child).is_err().into());
+            }
+            thread::sleep(Duration::from_micros(500));
+            child
+        };
+        let children = thread::scope(|scope| {
+            scope.spawn(|| KINDS.repeat(3).into_iter().for_each(|kind| reuse(nic, kind)));
+            Vec::from_iter((0..8).map(fork))
+        });
+        for child in children {
+            let mut status = 0;
+            // SAFETY: the status has room.
+            assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+        }
     });
 }
 
@@ -215,9 +350,19 @@ fn reset_and_destroy_cost_a_move_to_err_and_a_destroy() {
             assert!(!takes_more_commands(1, || qp.move_to(IBV_QPS_RESET).unwrap()));
             assert!(!takes_more_commands(1, || drop(qp)));
         }
-        let qp = nic.qp(IBV_QPT_RC);
+        let (qp, link) = (nic.qp(IBV_QPT_RC), Link::default());
+        qp.to_init(&link).and_then(|()| qp.to_rtr(&qp.endpoint(&link).unwrap(), &link)).unwrap();
+        assert!(!takes_more_commands(1, || qp.move_to(IBV_QPS_RESET).unwrap()));
         assert!(takes_more_commands(0, || _ = qp.state()));
     });
+}
+
+fn qp_that_will_lose_its_number(nic: &Nic, kind: ibv_qp_type) -> Qp {
+    // The first reuse probes the kernel, with RESETs of its own.
+    used_qp(nic, kind).to_init(&Link::default()).unwrap();
+    let qp = used_qp(nic, kind);
+    qedr_emu_api::take_next_freed_number(nic.pd.context().descriptor()).unwrap();
+    qp
 }
 
 #[test]
@@ -225,10 +370,7 @@ fn a_qp_whose_number_another_process_takes_fails_aloud() {
     for kind in KINDS {
         Emulated::ours().nics(2).test(|| {
             let nics = Nic::both();
-            // The first reuse tries the kernel, with a RESET of its own.
-            used_qp(&nics[0], kind).to_init(&Link::default()).unwrap();
-            let qp = used_qp(&nics[0], kind);
-            qedr_emu_api::take_next_freed_number(nics[0].pd.context().descriptor()).unwrap();
+            let qp = qp_that_will_lose_its_number(&nics[0], kind);
             let init = || qp.to_init(&Link::default());
             for refused in [init(), qp.move_to(IBV_QPS_RESET), init()] {
                 assert_eq!(refused.unwrap_err().raw_os_error(), Some(libc::EBUSY));
@@ -241,14 +383,32 @@ fn a_qp_whose_number_another_process_takes_fails_aloud() {
 }
 
 #[test]
-fn a_rival_does_not_make_linux_look_like_a_kernel_that_keeps_numbers() {
+fn every_handle_of_a_target_whose_number_is_taken_fails_aloud() {
     Emulated::ours().nics(2).test(|| {
         let nics = Nic::both();
-        let qp = used_qp(&nics[0], IBV_QPT_RC);
-        qedr_emu_api::take_next_freed_number(nics[0].pd.context().descriptor()).unwrap();
-        qp.to_init(&Link::default()).unwrap();
-        assert_all_work(&nics, &[&qp, &nics[0].qp(IBV_QPT_RC)]);
+        let created = qp_that_will_lose_its_number(&nics[0], IBV_QPT_XRC_RECV);
+        let opened = nics[0].xrcd.open_qp(created.number()).unwrap();
+        for handle in [created, opened] {
+            for refused in [handle.to_init(&Link::default()), handle.move_to(IBV_QPS_RESET)] {
+                assert_eq!(refused.unwrap_err().raw_os_error(), Some(libc::EBUSY));
+            }
+        }
+        assert_eq!(leaked(&nics[0]), 1, "the other process still has it");
     });
+}
+
+#[test]
+fn a_rival_does_not_make_linux_look_like_a_kernel_that_keeps_numbers() {
+    for rival in [qedr_emu_api::take_next_freed_number, qedr_emu_api::borrow_freed_numbers] {
+        Emulated::ours().nics(2).test(|| {
+            let nics = Nic::both();
+            let qp = used_qp(&nics[0], IBV_QPT_RC);
+            rival(nics[0].pd.context().descriptor()).unwrap();
+            qp.to_init(&Link::default()).unwrap();
+            let new = nics[0].qps(IBV_QPT_RC, 4);
+            assert_all_work(&nics, &Vec::from_iter(new.iter().chain([&qp])));
+        });
+    }
 }
 
 #[test]
@@ -301,13 +461,15 @@ fn share_a_target(nics: &[Nic; 2]) {
     for [user, other] in [[&opened, &created], [&created, &opened], [&opened, &created]] {
         assert_all_work(nics, &[user, &nics[0].qp(IBV_QPT_RC)]);
         assert_eq!(other.state().unwrap(), IBV_QPS_RTR);
+        let latecomer = nics[0].xrcd.open_qp(created.number()).unwrap();
+        assert_eq!(latecomer.state().unwrap(), IBV_QPS_RTR);
         reset(user);
     }
 }
 
 #[test]
 fn any_handle_of_an_xrc_target_can_connect_it_and_reset_it() {
-    on_both_kernels(share_a_target);
+    on_all_kernels(share_a_target);
 }
 
 #[test]

@@ -20,7 +20,7 @@ pub const TO_INIT: u32 = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP
 #[derive(Clone, Copy)]
 pub struct KernelQp<'a>(*mut ibv_qp, PhantomData<&'a ibv_qp>);
 
-/// What a QP was created with and given. It keeps the objects named here alive.
+/// What a QP was created with, and its number. The objects named here outlive the QP.
 pub struct Origin {
     pub context: *mut ibv_context,
     pub qp_type: ibv_qp_type,
@@ -52,6 +52,13 @@ impl<'a> KernelQp<'a> {
                 send_cq: (*qp).send_cq,
             }
         }
+    }
+
+    /// What tells it from every other QP: the address of its `ibv_device`, and its number.
+    pub fn device_and_number(self) -> (usize, u32) {
+        let Origin { context, number, .. } = self.origin();
+        // SAFETY: the context of a live QP is open, and the field never changes.
+        (unsafe { (*context).device }.addr(), number)
     }
 
     pub fn modify(self, attributes: &ibv_qp_attr, mask: u32) -> Result<()> {
@@ -87,5 +94,16 @@ impl<'a> KernelQp<'a> {
     pub unsafe fn destroy(self) -> Result<()> {
         // SAFETY: the QP is live, and the caller gives it up.
         unsafe { command!(ibv_cmd_destroy_qp(self.0)) }
+    }
+
+    /// Destroys a QP that the program never saw, and that has not reached RTR. It tries twice, as
+    /// nobody can try later: the QP would hold its PD and CQ until the context is closed.
+    ///
+    /// # Safety
+    /// Nothing uses the QP afterwards.
+    pub unsafe fn discard(self) -> Result<()> {
+        // SAFETY: the caller gives it up. If it stays in the kernel, no event will name its header,
+        // as the firmware does not know it.
+        unsafe { self.destroy().or_else(|_| self.destroy()) }
     }
 }

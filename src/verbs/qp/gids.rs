@@ -43,8 +43,8 @@ pub unsafe fn in_use(context: *mut ibv_context) -> impl Iterator<Item = (u8, Gid
     entries.filter(|(_, gid)| *gid != Gid::default())
 }
 
-/// Whether `path` leads back to its own port, by any of the port's addresses. When in doubt it does,
-/// which only rules out EDPM.
+/// Whether `path` leads back to its own port, by any of the port's addresses. If its source GID cannot
+/// be read we say so, which only rules out EDPM. If the table cannot, only the source is compared.
 pub fn is_loopback(context: OpenContext, path: &ibv_ah_attr) -> bool {
     // SAFETY: both members of the union are plain bytes.
     let destination = unsafe { path.grh.dgid.raw };

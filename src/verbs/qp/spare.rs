@@ -1,5 +1,8 @@
 //! QPs that exist only for their numbers. The NIC never hears of them, as they do not reach RTR.
 
+use std::ffi::c_int;
+use std::marker::PhantomData;
+
 use rdma_core_sys::kernel::*;
 use rdma_core_sys::provider::{self, Command, Response};
 use rdma_core_sys::verbs::*;
@@ -7,35 +10,30 @@ use rdma_core_sys::verbs::*;
 use super::commands::{KernelQp, Origin};
 use crate::error::Result;
 use crate::hw::pages::Pages;
+use crate::verbs::domain::Xrcd;
 use crate::verbs::kernel::command;
 use crate::verbs::object::{Blank, Body};
 
-/// The XRC domain that a target was created or opened in, which the target keeps alive. It is NULL
-/// for any other QP.
-#[derive(Clone, Copy)]
-pub struct TargetDomain(*mut ibv_xrcd);
-
-// SAFETY: the pointer is only passed to libibverbs, which takes a domain from any thread.
-unsafe impl Send for TargetDomain {}
-
-impl TargetDomain {
-    /// # Safety
-    /// The result is used only with a live target of `xrcd`.
-    pub unsafe fn new(xrcd: *mut ibv_xrcd) -> Self {
-        Self(xrcd)
-    }
-}
-
-/// Creates spares from the objects that one of the program's QPs keeps alive.
+/// Creates spares on the device of one of the program's QPs.
 pub struct Spares<'a> {
     beside: KernelQp<'a>,
-    domain: TargetDomain,
-    /// The kernel wants a ring, though nothing will read it.
-    ring: Pages,
+    kind: Kind,
 }
 
+enum Kind {
+    /// RC QPs, with the PD and the CQ of the program's QP. They serve for an XRC sender too, whose
+    /// number Linux would not free. The kernel wants a ring, though nothing will read it.
+    Rc { ring: Pages },
+    /// An XRC target has no PD or CQ, so its spares are targets too.
+    Target(OwnDomain),
+}
+
+/// An XRC domain for spares alone. Linux lists a domain's targets by number, so destroying a spare
+/// in the program's domain would take the program's target off that list, and nobody could open it.
+struct OwnDomain(Blank<Xrcd>);
+
 /// It starts in RESET. Dropping it destroys it as it is, which on Linux frees no number in RESET.
-pub struct Spare(Blank<NoQueues>);
+pub struct Spare<'a>(Blank<NoQueues>, PhantomData<&'a Kind>);
 
 struct NoQueues;
 
@@ -46,50 +44,70 @@ unsafe impl Body for NoQueues {
 }
 
 impl<'a> Spares<'a> {
-    pub fn beside(qp: KernelQp<'a>, domain: TargetDomain) -> Result<Self> {
-        Ok(Self { beside: qp, domain, ring: Pages::zeroed(1)? })
+    pub fn beside(qp: KernelQp<'a>) -> Result<Self> {
+        let kind = match qp.origin().qp_type {
+            IBV_QPT_XRC_RECV => Kind::Target(OwnDomain::beside(qp)?),
+            _ => Kind::Rc { ring: Pages::zeroed(1)? },
+        };
+        Ok(Self { beside: qp, kind })
     }
 
-    /// An XRC target has no PD or CQ, so its spares are targets too. An XRC sender's are RC QPs,
-    /// as Linux would not free a sender's number.
-    pub fn create(&self) -> Result<Spare> {
-        let Origin { context, qp_type, pd, send_cq, .. } = self.beside.origin();
-        let mut wanted = match qp_type {
-            IBV_QPT_XRC_RECV => ibv_qp_init_attr_ex {
-                comp_mask: IBV_QP_INIT_ATTR_XRCD,
-                qp_type,
-                xrcd: self.domain.0,
-                ..Default::default()
-            },
-            _ => ibv_qp_init_attr_ex {
-                comp_mask: IBV_QP_INIT_ATTR_PD,
-                qp_type: IBV_QPT_RC,
-                cap: ibv_qp_cap { max_send_wr: 1, max_recv_wr: 1, ..Default::default() },
-                pd,
-                send_cq,
-                recv_cq: send_cq,
-                ..Default::default()
-            },
-        };
-        let (at, bytes) = (self.ring.address(), self.ring.bytes() as u64);
-        let driver = qedr_create_qp_ureq {
-            sq_addr: at,
-            sq_len: bytes,
-            rq_addr: at,
-            rq_len: bytes,
-            ..Default::default()
-        };
+    pub fn create(&self) -> Result<Spare<'_>> {
+        let Origin { context, pd, send_cq, .. } = self.beside.origin();
+        let (mut wanted, mut driver) =
+            (ibv_qp_init_attr_ex::default(), qedr_create_qp_ureq::default());
+        match &self.kind {
+            Kind::Target(domain) => {
+                (wanted.comp_mask, wanted.qp_type) = (IBV_QP_INIT_ATTR_XRCD, IBV_QPT_XRC_RECV);
+                wanted.xrcd = domain.0.public();
+            }
+            Kind::Rc { ring } => {
+                (wanted.comp_mask, wanted.qp_type) = (IBV_QP_INIT_ATTR_PD, IBV_QPT_RC);
+                (wanted.pd, wanted.send_cq, wanted.recv_cq) = (pd, send_cq, send_cq);
+                (wanted.cap.max_send_wr, wanted.cap.max_recv_wr) = (1, 1);
+                let extent = (ring.address(), ring.bytes() as u64);
+                (driver.sq_addr, driver.sq_len) = extent;
+                (driver.rq_addr, driver.rq_len) = extent;
+            }
+        }
         let mut command = Command::<ib_uverbs_create_qp, _> { driver, ..Default::default() };
         let mut response = Response::<ib_uverbs_create_qp_resp, qedr_create_qp_uresp>::default();
         let blank = Blank::<NoQueues>::new()?;
         let header = blank.raw_header();
-        // SAFETY: the live QP keeps the objects in `wanted` alive, and the header is blank.
+        // SAFETY: the objects in `wanted` are ours or the live QP's, and the header is blank.
         unsafe { command!(ibv_cmd_create_qp_ex(context, header, &mut wanted; command, response)) }?;
-        Ok(Spare(blank))
+        Ok(Spare(blank, PhantomData))
     }
 }
 
-impl Spare {
+impl OwnDomain {
+    fn beside(qp: KernelQp) -> Result<Self> {
+        let comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
+        let mut unnamed = ibv_xrcd_init_attr { comp_mask, fd: -1, oflags: libc::O_CREAT };
+        let (blank, context) = (Blank::<Xrcd>::new()?, qp.origin().context);
+        let (header, size) = (blank.raw_header(), size_of::<provider::Xrcd>() as c_int);
+        let mut command = Command::<ib_uverbs_open_xrcd>::default();
+        let mut response = ib_uverbs_open_xrcd_resp::default();
+        // SAFETY: the context of a live QP is open, and the header is blank and has that size.
+        unsafe {
+            command!(ibv_cmd_open_xrcd(context, header, size, &mut unnamed; command, response))
+        }?;
+        Ok(Self(blank))
+    }
+}
+
+impl Drop for OwnDomain {
+    fn drop(&mut self) {
+        let close = || -> Result<()> {
+            // SAFETY: `beside` had the kernel fill the header, and no spare outlives the domain.
+            unsafe { command!(ibv_cmd_close_xrcd(self.0.raw_header())) }
+        };
+        // If the kernel refuses, the domain goes with the context.
+        let _ = close();
+    }
+}
+
+impl Spare<'_> {
     pub fn qp(&self) -> KernelQp<'_> {
         // SAFETY: `create` had the kernel fill the header, and only dropping destroys the QP.
         unsafe { KernelQp::from_raw(self.0.public()) }
@@ -106,11 +124,9 @@ impl Spare {
     }
 }
 
-impl Drop for Spare {
+impl Drop for Spare<'_> {
     fn drop(&mut self) {
-        // SAFETY: it is being dropped. If the kernel refuses, it raises no event that names the
-        // header, and destroys the QP with the context. It would keep the PD until then, hence the
-        // second try.
-        let _ = unsafe { self.qp().destroy().or_else(|_| self.qp().destroy()) };
+        // SAFETY: it is being dropped.
+        let _ = unsafe { self.qp().discard() };
     }
 }

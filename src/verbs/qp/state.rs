@@ -12,14 +12,14 @@
 //! | Moves it to ERR | It goes through RTR, facing itself, and RTS, if it has not been there |
 //! | Destroys an XRC sender | Likewise, as only then does Linux free its number |
 
-use std::time::Duration;
+use std::time::Instant;
 
 use rdma_core_sys::verbs::*;
 
 use super::commands::{KernelQp, PORT, TO_INIT};
 use super::gids;
-use super::number::{AtReset, Exclusive};
-use super::spare::{Spares, TargetDomain};
+use super::number::{self, Claim};
+use super::probe::AtReset;
 use crate::error::{Error, Result, require};
 
 const TAKEN: Error = Error {
@@ -30,59 +30,57 @@ const ILLEGAL_MOVE: Error = Error::invalid("the QP's state does not allow that m
 
 const REMOTE_ACCESS: u32 =
     IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
-/// The access flags of an XRC target that waits in the kernel's INIT. They tell the other processes
-/// that open it that it stands for one in RESET.
+/// Other processes can open an XRC target, and see only its state in the kernel. So a target that
+/// waits in the kernel's INIT gets these unusual access flags, which they take to mean RESET.
 const WAITING_TARGET: u32 = IBV_ACCESS_REMOTE_ATOMIC;
+/// The attributes that only the responder has, and those that only the requester has.
 const RESPONDING: u32 = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
 const REQUESTING: u32 = IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
 /// What a QP that faces itself expects next: nothing that a program is likely to start from.
 const UNLIKELY_PSN: u32 = 0x5a_3c96;
-/// The number of a QP that the firmware knew is free only once the firmware has reported that it is
-/// done with it, for which `qed` itself allows two seconds.
-const FIRMWARE_PATIENCE: Duration = Duration::from_secs(2);
-/// A QP with an icid this high shows that the card is filling up.
+/// The low half of a QP's number is its icid, and a port's icids end at 16,384. The kernel gives out
+/// the lowest that is free, so one this high shows that half are taken.
 const CROWDED_ICID: u16 = 8192;
 
 pub struct State {
+    /// The state that the program last asked for.
     program: ibv_qp_state,
+    /// The state that the kernel was last told of.
     kernel: ibv_qp_state,
     /// The QP's access flags, as the program set them.
     access: u32,
     /// The kernel has had it in RTS since its last RESET there.
     has_requester: bool,
-    /// Its path is one that we gave it.
+    /// We have made it its own peer, and the program has not given it another since.
     faces_itself: bool,
-    /// It is in the kernel's RESET, which may have given its number away.
-    has_lost_number: bool,
-    domain: TargetDomain,
+    /// When the kernel's RESET freed its number, if we have not taken that back.
+    lost_number_at: Option<Instant>,
 }
 
 impl State {
     /// For a QP that the kernel has just created.
-    pub fn new(domain: TargetDomain) -> Self {
+    pub fn created() -> Self {
         Self {
             program: IBV_QPS_RESET,
             kernel: IBV_QPS_RESET,
             access: 0,
             has_requester: false,
             faces_itself: false,
-            has_lost_number: false,
-            domain,
+            lost_number_at: None,
         }
     }
 
     /// For another handle of an XRC target, whose state is asked for whenever it matters.
-    pub fn opened(domain: TargetDomain) -> Self {
-        Self { program: IBV_QPS_UNKNOWN, kernel: IBV_QPS_UNKNOWN, ..Self::new(domain) }
+    pub fn opened() -> Self {
+        Self { program: IBV_QPS_UNKNOWN, kernel: IBV_QPS_UNKNOWN, ..Self::created() }
     }
 
     /// Takes charge of a QP that the kernel has just created.
     pub fn adopt(&mut self, qp: KernelQp) -> Result<()> {
         self.park(qp)?;
         if qp.origin().number as u16 >= CROWDED_ICID {
-            // Trying the kernel takes free numbers, which there may not be at the first reuse.
-            let _ = Spares::beside(qp, self.domain)
-                .and_then(|spares| Exclusive::new()?.at_reset(&spares));
+            // The probe needs free numbers, and by the first reuse there may be none.
+            let _ = number::at_reset(qp);
         }
         Ok(())
     }
@@ -95,8 +93,7 @@ impl State {
         let qp_type = qp.origin().qp_type;
         let is_target = qp_type == IBV_QPT_XRC_RECV;
         if is_target {
-            let mut seen = ibv_qp_attr::default();
-            qp.query(&mut seen).map(|()| self.follow_target(&seen))?;
+            self.query(qp, &mut ibv_qp_attr::default())?;
         }
         // An XRC QP is only one half, and the kernel ignores the other half's attributes.
         let heeded = match qp_type {
@@ -159,7 +156,10 @@ impl State {
     /// Brings the QP to where destroying it frees its number. A failure costs only that number.
     pub fn prepare_to_destroy(&mut self, qp: KernelQp) {
         let qp_type = qp.origin().qp_type;
-        if self.kernel == IBV_QPS_RESET && !self.has_lost_number {
+        if qp_type == IBV_QPT_XRC_RECV && self.kernel == IBV_QPS_RESET {
+            let _ = self.query(qp, &mut ibv_qp_attr::default());
+        }
+        if self.kernel == IBV_QPS_RESET && self.lost_number_at.is_none() {
             let _ = self.park(qp);
         }
         if qp_type == IBV_QPT_XRC_SEND {
@@ -168,25 +168,31 @@ impl State {
     }
 
     fn reset(&mut self, qp: KernelQp) -> Result<()> {
-        require(!self.has_lost_number, TAKEN)?;
+        require(self.lost_number_at.is_none(), TAKEN)?;
         match self.kernel {
             IBV_QPS_INIT if qp.origin().qp_type == IBV_QPT_XRC_RECV => {
                 qp.move_to_init(WAITING_TARGET)?;
             }
             IBV_QPS_RESET | IBV_QPS_INIT | IBV_QPS_ERR => {}
+            // Linux frees a sender's number only if it has had a requester.
+            _ if qp.origin().qp_type == IBV_QPT_XRC_SEND => self.enter_error(qp)?,
             // Unlike RESET, this also completes an SRQ's receive that a message is filling.
-            _ => self.enter_error(qp)?,
+            _ => self.tell_error(qp)?,
         }
         self.access = 0;
         Ok(())
     }
 
     fn enter_error(&mut self, qp: KernelQp) -> Result<()> {
-        require(!self.has_lost_number, TAKEN)?;
+        require(self.lost_number_at.is_none(), TAKEN)?;
         // A target has no queue of its own to flush.
         if qp.origin().qp_type != IBV_QPT_XRC_RECV {
             self.create_both_halves(qp)?;
         }
+        self.tell_error(qp)
+    }
+
+    fn tell_error(&mut self, qp: KernelQp) -> Result<()> {
         self.tell(qp, &ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, IBV_QP_STATE)
     }
 
@@ -198,7 +204,9 @@ impl State {
             for (index, gid) in unsafe { gids::in_use(qp.origin().context) } {
                 match self.face_itself(qp, index, gid) {
                     Ok(()) => break,
-                    Err(error) => require(error.errno != libc::ENOMEM, error)?,
+                    Err(error) if error.errno == libc::ENOMEM => return Err(error),
+                    // The kernel may find no route from this GID, and one from the next.
+                    Err(_) => {}
                 }
             }
         }
@@ -231,25 +239,23 @@ impl State {
 
     /// Takes the QP through the kernel's RESET, so that the firmware forgets it, and on to INIT.
     fn renew(&mut self, qp: KernelQp) -> Result<()> {
-        let (origin, spares) = (qp.origin(), Spares::beside(qp, self.domain)?);
-        let mut allocator = Exclusive::new()?;
-        let at_reset = allocator.at_reset(&spares);
-        let mut patience = Duration::ZERO;
-        if self.kernel != IBV_QPS_RESET {
+        let needs_reset = self.kernel != IBV_QPS_RESET;
+        // No kernel frees the number of an XRC sender that the firmware never knew.
+        let is_freeable = qp.origin().qp_type != IBV_QPT_XRC_SEND || self.has_requester;
+        let is_at_risk = if needs_reset { is_freeable } else { self.lost_number_at.is_some() };
+        // The probe fails on a full card. The number is then searched for, in case it is freed.
+        let needs_claim = is_at_risk && number::at_reset(qp) != Ok(AtReset::Kept);
+        let claim = needs_claim.then(|| Claim::new(qp)).transpose()?;
+        if needs_reset {
             qp.move_to(IBV_QPS_RESET)?;
-            // No kernel frees the number of an XRC sender that the firmware never knew.
-            self.has_lost_number = origin.qp_type != IBV_QPT_XRC_SEND || self.has_requester;
-            (self.kernel, self.has_requester, patience) = (IBV_QPS_RESET, false, FIRMWARE_PATIENCE);
+            (self.kernel, self.has_requester) = (IBV_QPS_RESET, false);
+            self.lost_number_at = needs_claim.then(Instant::now);
         }
-        let mut holder = None;
-        if self.has_lost_number && at_reset != Ok(AtReset::Kept) {
-            // If the kernel could not be tried, the card may be full, and only this can succeed.
-            holder = allocator.take(&spares, origin.number, patience)?;
-            require(holder.is_some() || allocator.at_reset(&spares)? == AtReset::Kept, TAKEN)?;
+        if let Some((claim, reset_at)) = claim.zip(self.lost_number_at) {
+            require(claim.take_back(reset_at)? || number::at_reset(qp)? == AtReset::Kept, TAKEN)?;
         }
-        self.has_lost_number = false;
-        // The spare goes last, so that one of the two always holds the number.
-        self.park(qp).map(|()| drop(holder))
+        self.lost_number_at = None;
+        self.park(qp)
     }
 
     /// Moves it from the kernel's RESET to INIT, where its destruction or the death of the process
@@ -277,6 +283,16 @@ impl State {
             IBV_QPS_ERR => self.program == IBV_QPS_RESET && self.kernel == IBV_QPS_ERR,
             _ => false,
         };
+        // A used target rests in the kernel's RESET only if some handle could not take its number
+        // back. An unused one is new, from the stock provider.
+        let is_used = seen.dest_qp_num != 0 || seen.qp_access_flags & REMOTE_ACCESS != 0;
+        match seen.qp_state {
+            IBV_QPS_RESET if is_used && self.kernel != IBV_QPS_RESET => {
+                self.lost_number_at = Some(Instant::now());
+            }
+            IBV_QPS_RESET => {}
+            _ => self.lost_number_at = None,
+        }
         self.kernel = seen.qp_state;
         self.program = if stands_for_reset { IBV_QPS_RESET } else { seen.qp_state };
     }
