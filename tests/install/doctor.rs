@@ -296,3 +296,20 @@ fn leaked_qp_numbers() {
     assert_eq!(with("--stock")[0]["code"], "leaked_qp_numbers");
     assert_eq!([with(""), with("--stock --kernel keeps-qp-numbers")], [json!([]), json!([])]);
 }
+
+/// On stock they would leak QP numbers.
+#[test]
+fn its_probes_run_on_this_provider_and_it_names_the_one_that_a_job_would_get() {
+    let mut user = User::new();
+    for tool in ["ucx_info", "fi_info"] {
+        let look = format!(r#""$QEDR_RS" doctor --json --no-middleware > {tool}.json"#);
+        give_tool(&mut user, tool, &look);
+    }
+    let findings = after(&user, "--stock", "true").json();
+    for (index, tool) in ["ucx_info", "fi_info"].into_iter().enumerate() {
+        let seen = user.shell(&format!("cat {tool}.json")).json();
+        assert_eq!(seen["devices"][0]["provider"], json!(user.bin.join("libqedr_rs.so")));
+        let for_a_job = findings["middleware"][index]["provider"].as_str().unwrap();
+        assert!(for_a_job.contains("/libqedr-rdmav"), "{findings:#}");
+    }
+}

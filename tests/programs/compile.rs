@@ -23,7 +23,7 @@ pub struct Built {
 
 pub fn compile(source: &str, options: &[&str]) -> Built {
     let directory = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).expect("a temporary directory");
-    let path = directory.path().join(source).with_extension("");
+    let path = directory.path().join(Path::new(source).file_stem().expect("it names a file"));
     build(Command::new("cc"), source, &path, options);
     Built { path: path.to_str().expect("the path is text").into(), _directory: directory }
 }

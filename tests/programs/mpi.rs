@@ -8,6 +8,7 @@ mod stack;
 
 use std::io::{self, Write};
 
+use qedr_emu_api::Counters;
 use qedr_tests::{Emulated, Provider};
 
 use self::stack::{
@@ -21,7 +22,7 @@ const LARGEST_PACKET: u64 = 4096;
 /// What `solver.c` must move between its three ranks in each part, in bytes.
 const TWO_SIDED: [(&str, u64); 2] = [("point-to-point", 15 << 20), ("collectives", 6 * 300_000)];
 const ONE_SIDED: (&str, u64) = ("one-sided", 6 << 20);
-const PING_PONG_MESSAGES: u64 = 1000;
+const PING_PONG_MESSAGES: u64 = 3000;
 
 #[track_caller]
 fn assert_uses_nic(stack: Stack, (part, bytes): (&str, u64)) {
@@ -88,11 +89,18 @@ fn tagged_messages_on_a_current_ucx() {
     let emulated = searching(Emulated::ours(), &conda("mpich").join("bin"));
     let emulated = emulated.env(ON_LOOPBACK[0].0, ON_LOOPBACK[0].1);
     // UCX must also find a GID by itself, as it does where the ports' indexes differ.
-    for start in ["", "env -u UCX_IB_GID_INDEX"] {
-        let line = format!("{start} ucx_perftest -p PORT -t tag_lat -s 8 -w 10 -n 300");
-        let pair = Pair::run(&emulated, &line, "SERVER");
-        assert_says(&pair.client, "Final:");
-        pair.assert_edpm_share("tag_lat", 600, 80);
+    let line = "env -u UCX_IB_GID_INDEX ucx_perftest -p PORT -t tag_lat -s 8 -w 10 -n 100";
+    assert!(Pair::run(&emulated, line, "SERVER").sent().send_wqes >= 100);
+
+    // By default UCX arms its CQs once, and never reads the event.
+    let line = "env -u UCX_ADAPTIVE_PROGRESS ucx_perftest -p PORT -t tag_lat -s 8 -n 3000";
+    let pair = Pair::run(&emulated, line, "SERVER");
+    assert_says(&pair.client, "Final:");
+    pair.assert_edpm_share("tag_lat", 6000, 90);
+    for end in pair.ends() {
+        let Counters { cq_doorbells, send_wqes, .. } = end.stats.counters;
+        println!("tag_lat: {cq_doorbells} CQ doorbells for {send_wqes} sends");
+        assert!(cq_doorbells * 4 < send_wqes, "{end}");
     }
 }
 

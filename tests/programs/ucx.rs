@@ -23,8 +23,8 @@ fn with_nothing_set(emulated: &Emulated) {
 /// UCX signals one send in many, so the provider must find out by itself that the queue is idle.
 #[test]
 fn active_messages_go_by_edpm() {
-    let line = "ucx_perftest -p PORT -d qedr0:1 -x rc_verbs -t am_lat -s 24 -w 10 -n 300";
-    Pair::run(&Emulated::ours(), line, "SERVER").assert_edpm_share("am_lat", 600, 90);
+    let line = "ucx_perftest -p PORT -d qedr0:1 -x rc_verbs -t am_lat -s 24 -w 10 -n 1500";
+    Pair::run(&Emulated::ours(), line, "SERVER").assert_edpm_share("am_lat", 3000, 90);
 }
 
 /// UCX's default, which is refused rather than cut down.

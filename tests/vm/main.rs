@@ -7,7 +7,9 @@
 #[path = "../programs/compile.rs"]
 mod compile;
 mod control;
+mod doctor;
 mod early_errors;
+mod growth;
 mod guest;
 mod loopback;
 mod nic;

@@ -7,7 +7,7 @@
 
 #include "check.h"
 
-enum { LONGEST = (4 << 20) + 3, ROUND_TRIPS = 500 };
+enum { LONGEST = (4 << 20) + 3, ROUND_TRIPS = 1500 };
 
 static int rank, ranks, next, previous;
 

@@ -10,13 +10,14 @@ use qedr_tests::release_directory;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use super::PING_PONG_MESSAGES;
 use super::stack::{ANY_MACHINE, ON_LOOPBACK, OPEN_MPI_4_UNTOLD, Package, Stack, conda};
 use crate::manual::blocks;
 use crate::pair::take_turn;
 
 /// The outer run keeps its provider and settings to itself, but for those that the emulator needs.
 const ON_A_CARD: &str = r#"unset RDMAV_DRIVERS UCX_TLS UCX_RC_VERBS_TX_MIN_SGE UCX_IB_GID_INDEX \
-    UCX_ADAPTIVE_PROGRESS MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS"#;
+    MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS"#;
 
 /// Runs `script` in `home`, with the programs of `package` on PATH.
 fn on_a_card(package: Package, home: &Path, script: &str) -> (Output, Stats) {
@@ -67,7 +68,11 @@ fn the_manuals_batch_script_uses_the_nic_and_this_provider() {
         let (output, stats) = on_a_card(package, home.path(), &script);
         assert!(output.status.success(), "{output:#?}");
         assert!(stats.provider.is_some_and(|path| path.ends_with("/libqedr_rs.so")), "{package:?}");
-        assert!(stats.counters.send_wqes >= 1000, "{package:?}: {:#?}", stats.counters);
+        assert!(
+            stats.counters.send_wqes >= PING_PONG_MESSAGES,
+            "{package:?}: {:#?}",
+            stats.counters
+        );
     }
 }
 

@@ -155,14 +155,16 @@ impl Stack {
         job.env("TMPDIR", temporary.path()).current_dir(directory).stdin(Stdio::null());
         let output = job.output().unwrap();
         let files = fs::read_dir(&counts).unwrap().map(|entry| fs::read(entry.unwrap().path()));
-        Job {
+        let job = Job {
             status: output.status,
             stdout: String::from_utf8_lossy(&output.stdout).into(),
             stderr: String::from_utf8_lossy(&output.stderr).into(),
             ranks: files.filter_map(|json| serde_json::from_slice(&json.unwrap()).ok()).collect(),
             size,
             command: format!("{job:?}"),
-        }
+        };
+        println!("{self:?}, {}: {}", command.last().expect("it has a program"), job.shares());
+        job
     }
 
     /// Runs the `parts` of `solver.c`, which are separated by spaces.
@@ -179,6 +181,15 @@ impl Stack {
 }
 
 impl Job {
+    /// The figures of `docs/performance.md`.
+    fn shares(&self) -> String {
+        let sum = |count: fn(&Counters) -> u64| -> u64 {
+            self.ranks.iter().map(|rank| count(&rank.counters)).sum()
+        };
+        let (edpm, ldpm, sends) = (sum(|it| it.edpm), sum(|it| it.ldpm), sum(|it| it.send_wqes));
+        format!("{edpm} by EDPM and {ldpm} by LDPM, of {sends} sends by {} ranks", self.ranks.len())
+    }
+
     #[track_caller]
     pub fn passed(self) -> Self {
         let Self { command, status, stdout, stderr, .. } = &self;
