@@ -77,10 +77,8 @@ fn long_messages_that_come_before_their_receives() {
     }
     let stock = Stack { provider: Some(Provider::Stock), seconds: 10, ..OPEN_MPI_4_ON_LIBFABRIC };
     let job = stock.solve(2, "unexpected");
-    let sends: u64 = job.ranks.iter().map(|rank| rank.counters.send_wqes).sum();
     // Unlike `eprintln!`, this shows though the test passes.
-    writeln!(io::stderr(), "stock under MPI on libfabric: {}, after {sends} sends", job.status)
-        .unwrap();
+    writeln!(io::stderr(), "stock under MPI on libfabric: {}", job.status).unwrap();
 }
 
 #[test]
