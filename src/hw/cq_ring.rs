@@ -10,6 +10,7 @@ use super::barrier;
 use super::cpu::atomic::AtomicU64;
 use super::cpu::atomic::Ordering::{Acquire, Release};
 use super::cpu::unlikely;
+use super::heap::Shared;
 use super::pages::{Pages, page_size};
 use crate::error::Result;
 
@@ -43,8 +44,15 @@ pub struct CqRing {
     /// The oldest CQE that is not consumed, and whether older ones wait in the CQ's backlog. One
     /// word, so that a poll cannot miss CQEs that are moving from the ring to the backlog.
     head: AtomicU64,
-    pages: Pages,
+    start: *const u8,
+    bytes: usize,
+    pages: Shared<Pages>,
 }
+
+// SAFETY: the pointer is to pages that the ring keeps alive, and is only ever loaded from.
+unsafe impl Send for CqRing {}
+// SAFETY: the same loads are all that `&CqRing` allows.
+unsafe impl Sync for CqRing {}
 
 impl CqRing {
     /// At least `slots`, rounded up to whole pages as the kernel does.
@@ -54,8 +62,9 @@ impl CqRing {
 
     /// With [`slots_for`](Self::slots_for) `slots`.
     pub fn new(slots: u32) -> Result<Self> {
-        let pages = Pages::zeroed(slots as usize * CQE_BYTES)?;
-        Ok(Self { head: AtomicU64::new(Position::START.0), pages })
+        let pages = Shared::new(Pages::zeroed(slots as usize * CQE_BYTES)?)?;
+        let (start, bytes) = (pages.start().as_ptr().cast_const(), pages.bytes());
+        Ok(Self { head: AtomicU64::new(Position::START.0), start, bytes, pages })
     }
 
     pub fn pages(&self) -> &Pages {
@@ -64,7 +73,7 @@ impl CqRing {
 
     #[inline(always)]
     pub fn slots(&self) -> u32 {
-        (self.pages.bytes() / CQE_BYTES) as u32
+        (self.bytes / CQE_BYTES) as u32
     }
 
     #[inline(always)]
@@ -91,16 +100,15 @@ impl CqRing {
         self.written(Position(word)).is_none() && word & HAS_BACKLOG == 0
     }
 
-    /// Where the slot is, for a prefetch.
     #[inline(always)]
-    pub fn address(&self, position: Position) -> *const Cqe {
-        self.pages.start().as_ptr().wrapping_add(position.offset()).cast()
+    fn address(&self, position: Position) -> *const Cqe {
+        self.start.wrapping_add(position.offset()).cast()
     }
 
     /// The slot at `position`, if the NIC has written it on that lap.
     #[inline(always)]
     pub fn written(&self, position: Position) -> Option<Written<'_>> {
-        if position.offset() >= self.pages.bytes() {
+        if position.offset() >= self.bytes {
             unlikely();
             return None;
         }
@@ -108,26 +116,13 @@ impl CqRing {
         unsafe { Written::new(self.address(position), position.0 as u32 & 1) }
     }
 
-    /// The slots from `start` to before `end`, or to before the lap's last if that is sooner.
-    #[inline(always)]
-    pub fn run(&self, start: Position, end: Position) -> Run<'_> {
-        let lap = start.0 & (!(LAP - 1) | TOGGLE);
-        Run {
-            origin: self.pages.start().as_ptr().wrapping_sub(lap as usize),
-            next: start.0,
-            end: end.0.min(lap.wrapping_add(self.pages.bytes() as u64 - SLOT)),
-            toggle: start.0 as u32 & 1,
-            ring: PhantomData,
-        }
-    }
-
     /// The position `cqes` later, which is at most a lap.
     #[inline(always)]
     pub fn advance(&self, position: Position, cqes: u32) -> Position {
         let later = Position(position.0.wrapping_add(u64::from(cqes) * SLOT));
-        if later.offset() >= self.pages.bytes() {
+        if later.offset() >= self.bytes {
             unlikely();
-            return Position(later.0.wrapping_add(LAP - self.pages.bytes() as u64) ^ TOGGLE);
+            return Position(later.0.wrapping_add(LAP - self.bytes as u64) ^ TOGGLE);
         }
         later
     }
@@ -190,6 +185,11 @@ impl Written<'_> {
     }
 
     #[inline(always)]
+    pub fn address(self) -> usize {
+        self.slot.addr()
+    }
+
+    #[inline(always)]
     pub fn flags(self) -> RdmaCqeFlags {
         RdmaCqeFlags::from_bits(self.tag as u8)
     }
@@ -212,30 +212,64 @@ impl Written<'_> {
 }
 
 /// Slots that follow each other on one lap, so that stepping needs no test for the ring's end.
-pub struct Run<'a> {
+#[repr(C)]
+pub struct Run {
     /// Adding a position of this lap to it gives that slot's address.
     origin: *const u8,
-    next: u64,
+    start: u64,
     end: u64,
     toggle: u32,
-    ring: PhantomData<&'a CqRing>,
+    pages: Shared<Pages>,
 }
 
-impl<'a> Run<'a> {
-    #[inline(always)]
-    pub fn is_over(&self) -> bool {
-        self.next >= self.end
+// SAFETY: the pointer leads only into pages that the run keeps alive, and is only ever loaded from.
+unsafe impl Send for Run {}
+
+impl Run {
+    /// It has no slots yet.
+    pub fn new(ring: &CqRing) -> Self {
+        Self { origin: ring.start, start: 0, end: 0, toggle: 0, pages: ring.pages.clone() }
     }
 
-    /// The next slot, if the run has one and the NIC has written it.
+    /// Makes it up to `slots` from `start`. It stops before the lap's last slot.
+    pub fn aim(&mut self, start: Position, slots: u32) {
+        let lap = start.0 & (!(LAP - 1) | TOGGLE);
+        let last = lap.wrapping_add(self.pages.bytes() as u64 - SLOT);
+        self.origin = self.pages.start().as_ptr().wrapping_sub(lap as usize);
+        // No real position is so late, and from one that is, steps could wrap round to before `end`.
+        let is_real = start.0.cast_signed() >= 0;
+        self.end = if is_real { (start.0 + u64::from(slots) * SLOT).min(last) } else { 0 };
+        (self.start, self.toggle) = (start.0, start.0 as u32 & 1);
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.start >= self.end
+    }
+
     #[inline(always)]
-    pub fn peek(&self) -> Option<Written<'a>> {
-        if self.is_over() {
-            return None;
+    pub fn reader(&mut self) -> RunReader<'_> {
+        RunReader { next: self.start, run: self }
+    }
+}
+
+/// A run's start in a register. The run gets it back on drop.
+pub struct RunReader<'a> {
+    run: &'a mut Run,
+    next: u64,
+}
+
+impl<'a> RunReader<'a> {
+    /// The next slot, if the NIC has written it. Otherwise, whether the run has such a slot at all.
+    #[inline(always)]
+    pub fn peek(&self) -> std::result::Result<Written<'a>, bool> {
+        if self.next >= self.run.end {
+            unlikely();
+            return Err(false);
         }
+        let slot = self.run.origin.wrapping_add(self.next as usize).cast();
         // SAFETY: `next` has moved by whole slots from a position of this lap, and is before `end`,
-        // which is inside the ring.
-        unsafe { Written::new(self.origin.wrapping_add(self.next as usize).cast(), self.toggle) }
+        // which is inside the pages that the borrowed run keeps alive.
+        unsafe { Written::new(slot, self.run.toggle) }.ok_or(true)
     }
 
     /// Passes the slot that [`peek`](Self::peek) gave.
@@ -247,6 +281,13 @@ impl<'a> Run<'a> {
     #[inline(always)]
     pub fn position(&self) -> Position {
         Position(self.next)
+    }
+}
+
+impl Drop for RunReader<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.run.start = self.next;
     }
 }
 
@@ -265,6 +306,8 @@ mod tests {
             position = later;
         }
         assert!(ring.written(Position::NEVER).is_none());
-        assert!(ring.run(Position::NEVER, Position::NEVER).is_over());
+        let mut run = Run::new(&ring);
+        run.aim(Position::NEVER, 5);
+        assert!(run.is_over());
     }
 }

@@ -39,7 +39,18 @@ impl Ring {
 
     #[inline(always)]
     pub fn writer(&mut self) -> RingWriter<'_> {
-        RingWriter { next: self.next, ring: self }
+        RingWriter { next: self.next, straight: 0, ring: self }
+    }
+
+    /// The same, if `elements` fit before the last one. For a constant, no store then needs a test.
+    #[inline(always)]
+    pub fn straight_writer(&mut self, elements: u8) -> Option<RingWriter<'_>> {
+        let (next, straight) = (self.next, usize::from(elements));
+        if next.addr() + straight * ELEMENT_BYTES >= self.end {
+            unlikely();
+            return None;
+        }
+        Some(RingWriter { next, straight, ring: self })
     }
 
     #[inline(always)]
@@ -64,6 +75,8 @@ impl Ring {
 pub struct RingWriter<'a> {
     ring: &'a mut Ring,
     next: *mut Element,
+    /// This many elements are known to fit before the ring's last.
+    straight: usize,
 }
 
 impl Drop for RingWriter<'_> {
@@ -90,7 +103,9 @@ impl RingWriter<'_> {
     /// Stores `change` of each of `elements`, which is likely to be in a vector register.
     #[inline(always)]
     pub fn extend(&mut self, elements: &[Element], change: impl Fn(Element) -> Element) {
-        if size_of_val(elements) >= self.ring.end - self.next.addr() {
+        let is_known_to_fit = elements.len() <= self.straight;
+        self.straight = self.straight.saturating_sub(elements.len());
+        if !is_known_to_fit && size_of_val(elements) >= self.ring.end - self.next.addr() {
             unlikely();
             for element in elements {
                 self.push(change(*element));
@@ -127,7 +142,9 @@ impl RingWriter<'_> {
     fn step(&mut self) -> *mut Element {
         let element = self.next;
         self.next = element.wrapping_add(1);
-        if self.next.addr() == self.ring.end {
+        if self.straight > 0 {
+            self.straight -= 1;
+        } else if self.next.addr() == self.ring.end {
             unlikely();
             self.next = self.ring.pages.start().as_ptr().cast();
         }

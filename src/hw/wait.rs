@@ -20,6 +20,9 @@ impl Wait {
     }
 
     pub fn once(&mut self) {
+        // A thread that waits is like one that came later, and loom tries that order anyway.
+        #[cfg(loom)]
+        loom::skip_branch();
         if self.has_spun() {
             return sleep(NAP_NANOSECONDS);
         }

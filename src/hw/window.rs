@@ -10,7 +10,7 @@ use qedr_hsi::DPM_WINDOW_STRIDE;
 
 use super::cpu::atomic::AtomicUsize;
 use super::cpu::atomic::Ordering::{Acquire, Relaxed, Release};
-use super::cpu::this_thread;
+use super::cpu::{this_thread, unlikely};
 use super::heap::Shared;
 use super::pages::Pages;
 use crate::error::Result;
@@ -133,18 +133,17 @@ impl Windows {
         Self { known, reserved: Some(window.clone()), ..Self::common(&window.page) }
     }
 
-    /// Whether the calling thread has a window that needs no claim.
-    #[inline(always)]
-    pub fn is_known(&self) -> bool {
-        self.keeper == this_thread() || self.reserved.is_some()
-    }
-
     /// Never waits: without a window the caller rings the plain doorbell. Unless it `MAY_CALL`, it
-    /// gets only one that [`is_known`](Self::is_known).
+    /// gets only one that needs no claim.
     #[inline(always)]
     pub fn open<const MAY_CALL: bool>(&mut self) -> Option<Window<'_>> {
-        if self.is_known() {
-            return Some(Window { start: self.known, _claim: None });
+        let known = Some(Window { start: self.known, _claim: None });
+        if self.keeper == this_thread() {
+            return known;
+        }
+        unlikely();
+        if self.reserved.is_some() {
+            return known;
         }
         let (start, claim) = MAY_CALL.then(|| self.find())?;
         Some(Window { start: start?, _claim: claim })

@@ -8,6 +8,7 @@ use std::mem;
 use qedr_hsi::{MAX_INLINE_ROCE, MAX_SGES};
 use rdma_core_sys::verbs::ibv_sge;
 
+use super::inline::Inline;
 use super::request::{Opcode, Payload, Request, refuse};
 use super::send::{Mark, Sender};
 use crate::error::{self, Refusal};
@@ -59,6 +60,13 @@ enum Length {
     Inline(u16),
 }
 
+/// One of the commonest requests: a write or a send, that is inline or has one SGE.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Shape {
+    pub is_write: bool,
+    pub is_inline: bool,
+}
+
 impl Default for Draft {
     fn default() -> Self {
         let (request, sges) = Default::default();
@@ -82,41 +90,41 @@ impl Draft {
     }
 
     #[inline(always)]
-    fn data(&self, bytes: u16) -> &[u8] {
-        self.bytes.get(..bytes.into()).unwrap_or(&self.bytes)
+    fn data(&self, bytes: u16) -> Inline<'_> {
+        Inline::new(self.bytes.get(..bytes.into()).unwrap_or(&self.bytes))
     }
 
-    /// The request, if it has this opcode. As a constant, that folds the encoder down.
+    /// The request, which has this opcode. As a constant, that folds the encoder down.
     #[inline(always)]
-    fn request_if(&self, opcode: Opcode) -> Option<Request> {
-        let operation = self.request.operation;
-        (operation.opcode == opcode)
-            .then(|| Request { operation: operation.known_to_be(opcode), ..self.request })
+    fn request_as(&self, opcode: Opcode) -> Request {
+        Request { operation: self.request.operation.known_to_be(opcode), ..self.request }
     }
 
-    /// Gives `work` the request, if it has one of the commonest shapes, as constants.
     #[inline(always)]
-    fn encode_common<R>(&self, mut work: impl FnMut(&Request, Payload) -> R) -> Option<R> {
-        let (write, send) = (self.request_if(Opcode::Write), self.request_if(Opcode::Send));
-        let inline = |bytes| Payload::Inline(self.data(bytes));
-        Some(match (write, send, self.length) {
-            (Some(write), _, Length::OneSge) => work(&write, self.one_sge()),
-            (Some(write), _, Length::Inline(bytes)) => work(&write, inline(bytes)),
-            (_, Some(send), Length::OneSge) => work(&send, self.one_sge()),
-            (_, Some(send), Length::Inline(bytes)) => work(&send, inline(bytes)),
+    fn shape(&self) -> Option<Shape> {
+        let is_write = match self.request.operation.opcode {
+            Opcode::Write => true,
+            Opcode::Send => false,
             _ => return None,
-        })
+        };
+        match self.length {
+            Length::OneSge => Some(Shape { is_write, is_inline: false }),
+            Length::Inline(_) => Some(Shape { is_write, is_inline: true }),
+            Length::Sges(_) => None,
+        }
     }
 
-    /// The same for any shape.
+    /// The request and its payload. A constant `shape` must be the draft's own.
     #[inline(always)]
-    fn encode<R>(&self, mut work: impl FnMut(&Request, Payload) -> R) -> R {
-        match self.encode_common(
-            #[inline(always)]
-            |request, payload| work(request, payload),
-        ) {
-            Some(result) => result,
-            None => work(&self.request, self.payload()),
+    fn read(&self, shape: Option<Shape>) -> (Request, Payload<'_>) {
+        let Some(Shape { is_write, is_inline }) = shape else {
+            return (self.request, self.payload());
+        };
+        let request = self.request_as(if is_write { Opcode::Write } else { Opcode::Send });
+        match (is_inline, self.length) {
+            (false, _) => (request, self.one_sge()),
+            (true, Length::Inline(bytes)) => (request, Payload::Inline(self.data(bytes))),
+            (true, _) => (request, Payload::Inline(self.data(0))),
         }
     }
 
@@ -194,9 +202,10 @@ impl Batch {
     pub fn try_make_way(&mut self, sender: &mut Sender, opcode: Opcode) -> bool {
         if self.progress == Progress::List
             && self.latest.length == Length::OneSge
-            && let Some(request) = self.latest.request_if(opcode)
+            && self.latest.request.operation.opcode == opcode
         {
-            return sender.staging().stage(&request, self.latest.one_sge(), Portable).is_ok();
+            let request = self.latest.request_as(opcode);
+            return sender.try_stage(&request, self.latest.one_sge(), Portable);
         }
         let is_first = self.progress == Progress::Empty;
         if is_first {
@@ -221,10 +230,29 @@ impl Batch {
                 }
             }
         }
-        let outcome = self.latest.encode(
-            #[inline(always)]
-            |request, payload| sender.staging().stage(request, payload, shuffle),
-        );
+        #[inline(always)]
+        fn stage(
+            draft: &Draft,
+            shape: Option<Shape>,
+            sender: &mut Sender,
+            shuffle: impl Shuffle,
+        ) -> Result<(), Refusal> {
+            let (request, payload) = draft.read(shape);
+            sender.staging().stage(&request, payload, shuffle)
+        }
+        let shaped = |is_write, is_inline| Some(Shape { is_write, is_inline });
+        let outcome = match self.latest.shape() {
+            Some(Shape { is_write: true, is_inline: false }) => {
+                stage(&self.latest, shaped(true, false), sender, shuffle)
+            }
+            Some(Shape { is_write: true, is_inline: true }) => {
+                stage(&self.latest, shaped(true, true), sender, shuffle)
+            }
+            Some(Shape { is_write: false, is_inline: true }) => {
+                stage(&self.latest, shaped(false, true), sender, shuffle)
+            }
+            _ => stage(&self.latest, None, sender, shuffle),
+        };
         if let Err(refusal) = outcome {
             self.fail(sender, refusal);
         }
@@ -269,18 +297,27 @@ impl Batch {
         }
     }
 
-    /// Ends a batch of one request, if that needs no call. False if it did nothing.
+    /// The shape of a batch's one request, if it is a common one.
     #[inline(always)]
-    pub fn try_complete(&mut self, sender: &mut Sender, shuffle: impl Shuffle) -> bool {
-        let is_posted = self.progress == Progress::Single
-            && self.latest.encode_common(
-                #[inline(always)]
-                |request, payload| sender.post_single::<false>(request, payload, shuffle),
-            ) == Some(Ok(true));
-        if is_posted {
+    pub fn single_shape(&self) -> Option<Shape> {
+        self.latest.shape().filter(|_| self.progress == Progress::Single)
+    }
+
+    /// Ends a batch that has this [`single_shape`](Self::single_shape), if that needs no call. False
+    /// if it did nothing.
+    #[inline(always)]
+    pub fn try_complete(
+        &mut self,
+        shape: Shape,
+        sender: &mut Sender,
+        shuffle: impl Shuffle,
+    ) -> bool {
+        let (request, payload) = self.latest.read(Some(shape));
+        let outcome = sender.post_single::<false>(&request, payload, shuffle);
+        if outcome == Ok(true) {
             self.progress = Progress::Empty;
         }
-        is_posted
+        outcome == Ok(true)
     }
 
     /// Ends the batch, and posts all of it or nothing.
@@ -291,12 +328,8 @@ impl Batch {
         }
         match mem::take(&mut self.progress) {
             Progress::Single => {
-                return self.latest.encode(
-                    #[inline(always)]
-                    |request, payload| {
-                        sender.post_single::<true>(request, payload, shuffle).map(drop)
-                    },
-                );
+                let (request, payload) = self.latest.read(None);
+                return sender.post_single::<true>(&request, payload, shuffle).map(drop);
             }
             Progress::List => match &self.head {
                 Some(head) => sender.post_with_head(self.start, &head.request, head.payload()),

@@ -17,6 +17,7 @@ use crate::hw::heap::{Shared, try_box};
 #[repr(C)]
 pub struct KernelCq {
     pub queue: Shared<CompletionQueue>,
+    /// The inner cell lets the box be allocated before the kernel creates the ring.
     next: OnceLock<Box<OnceLock<KernelCq>>>,
     /// What the kernel's commands call it.
     pub handle: u32,
@@ -25,6 +26,10 @@ pub struct KernelCq {
 impl KernelCq {
     pub fn new(queue: Shared<CompletionQueue>, handle: u32) -> Self {
         Self { queue, next: OnceLock::new(), handle }
+    }
+
+    fn next(&self) -> Option<&Self> {
+        self.next.get()?.get()
     }
 }
 
@@ -122,7 +127,7 @@ impl Rings {
 
     /// From the oldest.
     pub fn all(&self) -> impl Iterator<Item = &KernelCq> + Clone {
-        successors(Some(&self.first), |ring| ring.next.get()?.get())
+        successors(Some(&self.first), |ring| ring.next())
     }
 
     fn newest(&self) -> &KernelCq {
@@ -183,12 +188,22 @@ impl Rings {
 
     /// Each ring may raise an event of its own.
     pub fn arm(&self, solicited_only: bool) {
-        self.all().for_each(|ring| ring.queue.arm(solicited_only));
+        self.visit(|queue| queue.arm(solicited_only));
     }
 
     /// An event does not say which ring raised it.
     pub fn read_event(&self) {
-        self.all().for_each(|ring| ring.queue.read_event());
+        self.visit(CompletionQueue::read_event);
+    }
+
+    /// Looks for the next ring only after each visit. So a ring that is being added is either
+    /// visited, or copies what the visit did to the one before it.
+    fn visit(&self, work: impl Fn(&CompletionQueue)) {
+        let mut next = Some(&self.first);
+        while let Some(ring) = next {
+            work(&ring.queue);
+            next = ring.next();
+        }
     }
 
     pub fn is_empty(&self) -> bool {

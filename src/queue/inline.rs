@@ -1,43 +1,104 @@
 //! Inline data, cut into words without reading past its end.
 
-use qedr_hsi::ELEMENT_BYTES;
+use qedr_hsi::{ELEMENT_BYTES, MAX_INLINE_IWARP};
 use zerocopy::transmute;
 
 use crate::hw::ring::RingWriter;
 use crate::hw::shuffle::Shuffle;
 
-/// Writes `data` with each 8-byte word reversed, and zeros to the end of its last element.
-#[inline(always)]
-pub fn write_to_ring(ring: &mut RingWriter, data: &[u8], shuffle: impl Shuffle) {
-    let (elements, rest) = data.as_chunks::<ELEMENT_BYTES>();
-    ring.extend(
-        elements,
-        #[inline(always)]
-        |element| shuffle.reverse_words(element),
-    );
-    if !rest.is_empty() {
-        let [low, high] = match rest.first_chunk() {
-            Some(word) => [u64::from_le_bytes(*word), partial_word(rest)],
-            None => [partial_word(data), 0],
-        };
-        ring.push(transmute!([low.to_be_bytes(), high.to_be_bytes()]));
-    }
+pub const WORD_BYTES: usize = 8;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Inline<'a> {
+    data: &'a [u8],
+    /// Whole words. One more, which may be partial, follows them if it `has_last`.
+    body: &'a [[u8; WORD_BYTES]],
+    has_last: bool,
+    /// The number of words, if that is a constant.
+    known_words: Option<usize>,
 }
 
-/// The bytes after the last whole word of `data`, as a little-endian number.
-///
-/// Overlapping loads take the place of a loop over the bytes.
-#[inline(always)]
-pub fn partial_word(data: &[u8]) -> u64 {
-    let bits = 8 * (data.len() % 8) as u32;
-    if let Some(last) = data.last_chunk() {
-        // In two steps, as a shift by 64 would be one by 0.
-        u64::from_le_bytes(*last) >> 1 >> (63 - bits)
-    } else if let (Some(first), Some(last)) = (data.first_chunk(), data.last_chunk()) {
-        u64::from(u32::from_le_bytes(*first)) | u64::from(u32::from_le_bytes(*last)) << (bits - 32)
-    } else if let (Some(first), Some(last)) = (data.first_chunk(), data.last()) {
-        u64::from(u16::from_le_bytes(*first)) | u64::from(*last) << (bits - 8)
-    } else {
-        data.first().copied().unwrap_or(0).into()
+impl<'a> Inline<'a> {
+    #[inline(always)]
+    pub fn new(data: &'a [u8]) -> Self {
+        let (body, rest) = data.as_chunks();
+        Self { data, body, has_last: !rest.is_empty(), known_words: None }
+    }
+
+    /// Itself, if it has exactly that many words. As a constant, that unrolls every loop over them.
+    #[inline(always)]
+    pub fn of_words(self, words: usize) -> Option<Self> {
+        let data = self.data;
+        let (body, last) = data.split_at_checked((words - 1) * WORD_BYTES)?;
+        (1..=WORD_BYTES).contains(&last.len()).then_some(Self {
+            data,
+            body: body.as_chunks().0,
+            has_last: true,
+            known_words: Some(words),
+        })
+    }
+
+    #[inline(always)]
+    pub fn bytes(self) -> usize {
+        self.data.len()
+    }
+
+    #[inline(always)]
+    pub fn words(self) -> usize {
+        self.known_words.unwrap_or(self.bytes().div_ceil(WORD_BYTES))
+    }
+
+    #[inline(always)]
+    pub fn elements(self) -> usize {
+        self.known_words.map_or(self.bytes().div_ceil(ELEMENT_BYTES), |words| words.div_ceil(2))
+    }
+
+    /// Every transport takes [`MAX_INLINE_IWARP`] bytes, so a constant size needs no test.
+    #[inline(always)]
+    pub fn is_over(self, limit: u16) -> bool {
+        self.known_words.is_none_or(|words| words * WORD_BYTES > MAX_INLINE_IWARP)
+            && self.bytes() > limit.into()
+    }
+
+    #[inline(always)]
+    pub fn body(self) -> &'a [[u8; WORD_BYTES]] {
+        self.body
+    }
+
+    /// With zeros after the data, as a little-endian number. Overlapping loads take the place of a
+    /// loop over the bytes.
+    #[inline(always)]
+    pub fn last_word(self) -> Option<u64> {
+        let data = self.has_last.then_some(self.data)?;
+        let bits = 8 * data.len() as u32;
+        Some(if let Some(last) = data.last_chunk() {
+            u64::from_le_bytes(*last).wrapping_shr(bits.wrapping_neg())
+        } else if let (Some(first), Some(last)) = (data.first_chunk(), data.last_chunk()) {
+            let [first, last] = [first, last].map(|half| u64::from(u32::from_le_bytes(*half)));
+            first | last << (bits - 32)
+        } else if let (Some(first), Some(last)) = (data.first_chunk(), data.last()) {
+            u64::from(u16::from_le_bytes(*first)) | u64::from(*last) << (bits - 8)
+        } else {
+            (*data.first()?).into()
+        })
+    }
+
+    /// Writes each word reversed, and zeros to the end of the last element.
+    #[inline(always)]
+    pub fn write_to(self, ring: &mut RingWriter, shuffle: impl Shuffle) {
+        let (elements, odd) = self.body.as_flattened().as_chunks();
+        ring.extend(
+            elements,
+            #[inline(always)]
+            |element| shuffle.reverse_words(element),
+        );
+        if self.known_words.is_none() && self.bytes().is_multiple_of(ELEMENT_BYTES) {
+            return;
+        }
+        let [low, high] = match (odd.first_chunk(), self.last_word()) {
+            (None, last) => [last.unwrap_or(0), 0],
+            (Some(word), last) => [u64::from_le_bytes(*word), last.unwrap_or(0)],
+        };
+        ring.push(transmute!([low.to_be_bytes(), high.to_be_bytes()]));
     }
 }

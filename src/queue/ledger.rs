@@ -8,7 +8,7 @@ use rdma_core_sys::verbs::ibv_wc_opcode;
 
 use crate::error::{Refusal, Result};
 use crate::hw::cpu::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use crate::hw::cpu::atomic::{AtomicU16, AtomicU32, AtomicU64};
+use crate::hw::cpu::atomic::{AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 use crate::hw::cpu::unlikely;
 use crate::hw::heap::Shared;
 
@@ -46,6 +46,8 @@ pub struct Counts {
     /// The poster's. It hands entries to the poller, so it moves before the NIC hears of them.
     pub posted: Published,
     pub polled: Polled,
+    /// The address of the CQ slot that the poster will look at next, for a prefetch.
+    pub next_cqe: AtomicUsize,
 }
 
 /// The poller's counts. They move only when the NIC knows that the CQ has room for more CQEs.
@@ -80,10 +82,9 @@ impl Counts {
     }
 }
 
-/// Who asked for a send's CQE.
+/// Who asked for a send's CQE. In a [`Summary`], 0 stands for nobody.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signal {
-    Nobody = 0,
     Program = 1,
     /// The provider, to learn when the queue is idle. The program never sees the completion.
     Added = 2,
@@ -91,6 +92,7 @@ pub enum Signal {
 
 /// What a send's completion will say.
 #[derive(Default)]
+#[repr(align(16))]
 pub struct SendEntry {
     wr_id: AtomicU64,
     summary: AtomicU64,
@@ -102,8 +104,8 @@ pub struct Summary(u64);
 
 impl Summary {
     #[inline(always)]
-    pub fn new(length: u32, opcode: ibv_wc_opcode, signal: Signal, last_signaled: u16) -> Self {
-        let low = opcode << 24 | (signal as u32) << 16 | u32::from(last_signaled);
+    pub fn new(length: u32, opcode: ibv_wc_opcode, signal: u8, last_signaled: u16) -> Self {
+        let low = opcode << 24 | u32::from(signal) << 16 | u32::from(last_signaled);
         Self(u64::from(length) << 32 | u64::from(low))
     }
 
@@ -210,12 +212,12 @@ mod tests {
 
     #[test]
     fn a_summary_keeps_its_fields_apart() {
-        for signal in [Signal::Nobody, Signal::Program, Signal::Added] {
+        for signal in [0, Signal::Program as u8, Signal::Added as u8] {
             let summary = Summary::new(u32::MAX, IBV_WC_FETCH_ADD, signal, u16::MAX);
             let fields = (summary.length(), summary.opcode(), summary.last_signaled());
             assert_eq!(fields, (u32::MAX, IBV_WC_FETCH_ADD, u16::MAX));
             for other in [Signal::Program, Signal::Added] {
-                assert_eq!(summary.has(other), signal == other);
+                assert_eq!(summary.has(other), signal == other as u8);
             }
         }
     }

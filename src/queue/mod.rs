@@ -7,7 +7,7 @@ pub mod batch;
 pub mod counts;
 pub mod cq;
 pub mod growth;
-mod inline;
+pub mod inline;
 mod ledger;
 pub mod pair;
 pub mod receive;

@@ -72,7 +72,7 @@ pub struct Modification {
 impl QueuePair {
     /// The QP starts in RESET.
     pub fn new(
-        bindings: Bindings,
+        mut bindings: Bindings,
         qp_num: u32,
         send: SendSetup,
         source: ReceiveSource,
@@ -81,6 +81,10 @@ impl QueuePair {
         let (ledger, is_extended) = (new_ledger(send.depth)?, send.is_extended);
         let cq = LookAhead::new(&bindings.send.cq, bindings.send.handle());
         let poster = Poster::new(Sender::new(send, ledger.clone(), cq), is_extended)?;
+        if let Some(receive) = &mut bindings.receive {
+            let has_two_cqs = !std::ptr::eq(&*receive.cq, &*bindings.send.cq);
+            receive.replies = has_two_cqs.then(|| ledger.clone());
+        }
         let mut counted = [Some((bindings.send, Queue::Send(ledger))), None];
         let (mut receive, mut _srq) = (None, None);
         match (source, bindings.receive) {
@@ -104,6 +108,13 @@ impl QueuePair {
     /// Has `kernel` make a change, and follows. If anything fails, the queues are as they were.
     pub fn modify(&self, change: Modification, kernel: impl FnOnce() -> Result<()>) -> Result<()> {
         let mut control = self.control();
+        // The kernel's RESET is put off, and until then the QP is in the kernel's ERR.
+        let is_live = matches!(control.state, IBV_QPS_RTR | IBV_QPS_RTS | IBV_QPS_SQD);
+        if is_live && change.state == Some(IBV_QPS_RESET) {
+            let busy =
+                control.counted.iter().flatten().filter(|(_, queue)| queue.has_outstanding());
+            busy.for_each(|(binding, _)| binding.expect_hidden_flush());
+        }
         kernel()?;
         if let Some(is_loopback) = change.is_loopback {
             self.send.seize().sender.set_loopback(is_loopback);

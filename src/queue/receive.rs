@@ -171,7 +171,11 @@ impl Drop for Staging<'_> {
 #[inline(always)]
 fn element(sge: &ibv_sge, count: usize) -> Element {
     // Cutting off a bad key's high bits could turn it into a good one.
-    let key = sge.lkey.min(WIDEST_KEY);
+    let mut key = sge.lkey;
+    if key > WIDEST_KEY {
+        unlikely();
+        key = WIDEST_KEY;
+    }
     let flags = RdmaRqSgeFlags::default().with_l_key(key).with_num_sges(count as u32);
     transmute!(RdmaRqSge { addr: sge.addr.into(), length: sge.length.into(), flags })
 }

@@ -3,6 +3,7 @@
 use qedr_hsi::Be32;
 use rdma_core_sys::verbs::{ibv_send_flags, ibv_sge};
 
+use super::inline::Inline;
 use crate::error::Refusal;
 use crate::hw::cpu::unlikely;
 
@@ -144,7 +145,7 @@ pub struct Request {
 #[derive(Clone, Copy, Debug)]
 pub enum Payload<'a> {
     Sges(&'a [ibv_sge]),
-    Inline(&'a [u8]),
+    Inline(Inline<'a>),
 }
 
 #[inline(always)]

@@ -7,11 +7,11 @@
 use qedr_hsi::{Le16, RdmaPwmVal16Data};
 
 use super::counts::{Count, Tally};
-use super::cq::{Credit, LookAhead};
-use super::ledger::{Ledger, SendEntry, Signal, admit, is_within};
+use super::cq::LookAhead;
+use super::ledger::{Counts, Ledger, SendEntry, admit, is_within};
 use super::request::{Payload, Request};
 pub use super::wqe::SendCaps;
-use super::wqe::Wqe;
+use super::wqe::{Encoding, Wqe};
 use crate::error::Refusal;
 use crate::hw::cpu::unlikely;
 use crate::hw::doorbell::Doorbell;
@@ -42,12 +42,56 @@ pub struct SendSetup {
 }
 
 /// The end of the queue, with the requests that are staged but not yet announced.
+///
+/// Each field has a word of its own. The compiler may load a narrow field with its neighbour, and
+/// such a load stalls until both of the last post's stores have reached the cache.
 #[derive(Clone, Copy, Default)]
 struct Tail {
-    count: u16,
+    count: Wide,
     /// The latest request that asked for a CQE.
-    last_signaled: u16,
-    last_size: u8,
+    last_signaled: Wide,
+    last_size: Wide,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Wide(u32);
+
+impl Wide {
+    #[inline(always)]
+    fn get(self) -> u16 {
+        self.0 as u16
+    }
+}
+
+/// How far CQEs have shown a queue to be finished.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Finished {
+    /// A CQE is on its way, or the post has no use for the answer.
+    Unknown,
+    /// Up to the last signalled request, after which there are others.
+    Signalled,
+    All,
+}
+
+impl Tail {
+    /// Asks the poller's counts, and then the CQ's ring.
+    #[inline(always)]
+    fn finished(&self, counts: &Counts, cq: &mut LookAhead, is_signalled: bool) -> Finished {
+        let (count, hw_cons) = (self.count.get(), counts.polled.hw_cons.get());
+        if hw_cons == count {
+            Finished::All
+        } else if self.last_signaled.get() == count {
+            if cq.find(count, counts) { Finished::All } else { Finished::Unknown }
+        } else if is_signalled {
+            Finished::Unknown
+        } else if !is_within(self.last_signaled.get(), hw_cons, count)
+            || cq.find(self.last_signaled.get(), counts)
+        {
+            Finished::Signalled
+        } else {
+            Finished::Unknown
+        }
+    }
 }
 
 /// In the order of use, so that a post touches few cache lines.
@@ -57,26 +101,22 @@ pub struct Sender {
     tail: Tail,
     icid: Le16,
     ring: Ring,
-    caps: SendCaps,
+    encoding: Encoding,
     /// The depth, or 0 while the QP's state takes no sends.
     admits: u16,
-    /// Payloads shorter than these may go by DPM, so zero turns a kind off.
-    edpm_below: u16,
-    ldpm_below: u16,
-    is_loopback: bool,
+    limits: BurstLimits,
     doorbell: Doorbell<RdmaPwmVal16Data>,
     tally: Option<Tally>,
     cq: LookAhead,
     windows: Windows,
     depth: u16,
-    dpm: DpmLimits,
 }
 
 impl Sender {
     /// Posts one request, when none is staged, by the fastest doorbell that it can take.
     ///
     /// Without `MAY_CALL` nothing has to be kept on the stack, which is a third of the work. It
-    /// then returns false, having changed nothing, where it would need a call.
+    /// then returns false, having changed nothing, at anything rare.
     #[inline(always)]
     pub fn post_single<const MAY_CALL: bool>(
         &mut self,
@@ -84,93 +124,64 @@ impl Sender {
         payload: Payload,
         shuffle: impl Shuffle,
     ) -> Result<bool, Refusal> {
+        let Self { ledger, tail, ring, encoding, doorbell, tally, cq, windows, limits, .. } = self;
         // Among many QPs both are cache misses, and a fence lies between their stores.
-        self.ring.prefetch();
-        self.doorbell.prefetch_record();
-        let mut wqe = Wqe::new(request, payload, &self.caps)?;
-        admit(self.tail.count.wrapping_sub(self.ledger.polled.sw_cons.get()), self.admits)?;
-        let mut is_idle = false;
-        if self.fits_a_burst(&wqe) {
-            let Some(found_idle) = self.learn_if_idle::<MAY_CALL>(&mut wqe) else {
-                return Ok(false);
-            };
-            is_idle = found_idle;
+        ring.prefetch();
+        doorbell.prefetch_record();
+        let mut wqe = Wqe::new(request, payload, encoding)?;
+        admit(tail.count.get().wrapping_sub(ledger.polled.sw_cons.get()), self.admits)?;
+        let ring = if MAY_CALL { Some(ring.writer()) } else { ring.straight_writer(wqe.size()) };
+        let Some(ring) = ring else { return Ok(false) };
+
+        let finished = match limits.fit(&wqe) {
+            true => tail.finished(ledger, cq, wqe.is_signalled()),
+            false => Finished::Unknown,
+        };
+        let (mut window, mut adds_signal) = (None, Some(false));
+        if finished == Finished::All {
+            window = windows.open::<MAY_CALL>();
+            adds_signal = adds_signal.filter(|_| MAY_CALL || window.is_some());
         }
-        let previous_size = self.tail.last_size;
-        self.staging().push(&wqe, shuffle);
-        self.ledger.posted.set(self.tail.count);
-        if !(is_idle && self.burst::<MAY_CALL>(&wqe, self.tail.count, previous_size)) {
-            self.ring_doorbell(|sender| (sender.why_plain(&wqe, is_idle), 1));
+        // With no CQE on its way, a signal lets the next post find out when the queue is idle.
+        if adds_signal.is_some() && finished != Finished::Unknown && !wqe.is_signalled() {
+            adds_signal = cq.take_credit::<MAY_CALL>(tail.count.get(), &ledger.polled);
+        }
+        let Some(adds_signal) = adds_signal else {
+            unlikely();
+            cq.look_again();
+            return Ok(false);
+        };
+
+        wqe.add_signal_if(adds_signal);
+        let (previous_size, entries) = (tail.last_size.get() as u8, ledger.items());
+        Writer { tail: *tail, entries, ring, home: tail }.push(&wqe, shuffle);
+        let producer = RdmaPwmVal16Data { icid: self.icid, value: tail.count.get().into() };
+        ledger.posted.set(tail.count.get());
+        let is_burst = window.is_some();
+        match window {
+            Some(window) => wqe.burst(doorbell, window, producer, previous_size, encoding),
+            None => doorbell.ring(producer),
+        }
+        if let Some(tally) = tally {
+            unlikely();
+            tally.add(Count::SignalsAdded, adds_signal.into());
+            match is_burst {
+                true => count_burst(tally, &wqe),
+                false => {
+                    let had_no_window = MAY_CALL && finished == Finished::All;
+                    count_plain(tally, limits.why_plain(&wqe, had_no_window), 1);
+                }
+            }
         }
         Ok(true)
     }
 
+    /// Announces all that is in the ring, of which the last `sends` are of a list.
     #[inline(always)]
-    fn fits_a_burst(&self, wqe: &Wqe) -> bool {
-        wqe.length
-            < match wqe.payload {
-                Payload::Inline(_) => self.edpm_below.into(),
-                Payload::Sges(_) => self.ldpm_below.into(),
-            }
-    }
-
-    /// Whether a CQE has shown that every request is finished. If none is on its way, this adds a
-    /// signal to `wqe`, so that the next post can find out. `None` if it needs a call.
-    #[inline(always)]
-    fn learn_if_idle<const MAY_CALL: bool>(&mut self, wqe: &mut Wqe) -> Option<bool> {
-        let (Tail { count, last_signaled, .. }, polled) = (self.tail, &self.ledger.polled);
-        let (hw_cons, wants_signal) = (polled.hw_cons.get(), wqe.signal == Signal::Nobody);
-        let (mut is_idle, mut cursor) = (hw_cons == count, None);
-        if !is_idle && is_within(last_signaled, hw_cons, count) {
-            if last_signaled != count && !wants_signal {
-                return Some(false);
-            }
-            let (has_come, next) = self.cq.find(last_signaled);
-            if !has_come {
-                self.cq.move_to(next);
-                return Some(false);
-            }
-            (is_idle, cursor) = (last_signaled == count, Some(next));
-        }
-        if !MAY_CALL && is_idle && !self.windows.is_known() {
-            unlikely();
-            return None;
-        }
-        let adds_signal = wants_signal
-            && match self.cq.credit(count, polled.signals.get()) {
-                Credit::Available => true,
-                Credit::MustAsk => MAY_CALL.then(|| self.cq.ask_for_credits())?,
-                Credit::Refused => false,
-            };
-        if adds_signal {
-            wqe.add_signal();
-            self.cq.use_credit();
-            self.count(Count::SignalsAdded, 1);
-        }
-        cursor.inspect(|cursor| self.cq.move_to(*cursor));
-        Some(is_idle)
-    }
-
-    /// Announces `wqe`, which is request `count` in the ring. False if no window is free.
-    #[inline(always)]
-    fn burst<const MAY_CALL: bool>(&mut self, wqe: &Wqe, count: u16, previous_size: u8) -> bool {
-        let producer = self.producer(count);
-        let Some(window) = self.windows.open::<MAY_CALL>() else { return false };
-        wqe.burst(&mut self.doorbell, window, producer, previous_size, &self.caps);
-        let is_inline = matches!(wqe.payload, Payload::Inline(_));
-        self.count(if is_inline { Count::Edpm } else { Count::Ldpm }, 1);
-        true
-    }
-
-    /// `why` gives the reason for a plain doorbell, and how many sends it announces.
-    #[inline(always)]
-    fn ring_doorbell(&mut self, why: impl FnOnce(&Self) -> (Count, u16)) {
-        self.doorbell.ring(self.producer(self.tail.count));
-        if self.tally.is_some() {
-            unlikely();
-            let (reason, sends) = why(self);
-            self.count(reason, sends);
-            self.count(Count::SqDoorbells, 1);
+    fn ring_for_list(&mut self, sends: u16) {
+        if sends > 0 {
+            self.doorbell.ring(self.producer(self.tail.count.get()));
+            self.tally.iter_mut().for_each(|tally| count_plain(tally, Count::List, sends));
         }
     }
 
@@ -178,13 +189,41 @@ impl Sender {
     fn producer(&self, count: u16) -> RdmaPwmVal16Data {
         RdmaPwmVal16Data { icid: self.icid, value: count.into() }
     }
+}
+
+#[inline(always)]
+fn count_burst(tally: &mut Tally, wqe: &Wqe) {
+    let is_inline = matches!(wqe.payload, Payload::Inline(_));
+    tally.add(if is_inline { Count::Edpm } else { Count::Ldpm }, 1);
+}
+
+#[inline(always)]
+fn count_plain(tally: &mut Tally, reason: Count, sends: u16) {
+    tally.add(reason, sends.into());
+    tally.add(Count::SqDoorbells, 1);
+}
+
+/// Which requests may go by a burst.
+struct BurstLimits {
+    /// Payloads shorter than these, so zero turns a kind off.
+    edpm_below: u32,
+    ldpm_below: u32,
+    dpm: DpmLimits,
+    /// EDPM does not work between two QPs of one port.
+    is_loopback: bool,
+}
+
+impl BurstLimits {
+    fn new(dpm: DpmLimits, is_loopback: bool) -> Self {
+        let below = |limit: Option<u16>| limit.map_or(0, |limit| u32::from(limit) + 1);
+        let edpm_below = below(dpm.edpm.filter(|_| !is_loopback));
+        Self { edpm_below, ldpm_below: below(dpm.ldpm), dpm, is_loopback }
+    }
 
     #[inline(always)]
-    fn count(&mut self, count: Count, amount: u16) {
-        if let Some(tally) = &mut self.tally {
-            unlikely();
-            tally.add(count, amount.into());
-        }
+    fn fit(&self, wqe: &Wqe) -> bool {
+        let is_inline = matches!(wqe.payload, Payload::Inline(_));
+        wqe.length < if is_inline { self.edpm_below } else { self.ldpm_below }
     }
 
     #[inline(always)]
@@ -204,15 +243,29 @@ impl Sender {
 impl Sender {
     #[inline(always)]
     pub fn staging(&mut self) -> Staging<'_> {
-        Staging {
-            tail: self.tail,
-            ledger: &self.ledger,
-            admits: self.admits,
-            caps: &self.caps,
-            entries: self.ledger.items(),
-            ring: self.ring.writer(),
-            home: &mut self.tail,
+        let Self { ledger, tail, ring, encoding, admits, .. } = self;
+        let (entries, sw_cons) = (ledger.items(), ledger.polled.sw_cons.get());
+        let writer = Writer { tail: *tail, entries, ring: ring.writer(), home: tail };
+        Staging { writer, sw_cons, admits: *admits, encoding }
+    }
+
+    /// Stages one request, if its WQE does not reach the ring's end. False if it did nothing.
+    #[inline(always)]
+    pub fn try_stage(
+        &mut self,
+        request: &Request,
+        payload: Payload,
+        shuffle: impl Shuffle,
+    ) -> bool {
+        let Self { ledger, tail, ring, encoding, .. } = self;
+        if tail.count.get().wrapping_sub(ledger.polled.sw_cons.get()) < self.admits
+            && let Ok(wqe) = Wqe::new(request, payload, encoding)
+            && let Some(ring) = ring.straight_writer(wqe.size())
+        {
+            Writer { tail: *tail, entries: ledger.items(), ring, home: tail }.push(&wqe, shuffle);
+            return true;
         }
+        false
     }
 
     #[inline(always)]
@@ -230,35 +283,35 @@ impl Sender {
     /// [`post_with_head`](Self::post_with_head) if so, and otherwise by `post_staged`.
     #[inline(always)]
     pub fn is_idle(&self) -> bool {
-        self.ledger.polled.hw_cons.get() == self.tail.count
+        self.ledger.polled.hw_cons.get() == self.tail.count.get()
     }
 
     /// Posts what is staged, with one plain doorbell.
     #[inline(always)]
     pub fn post_staged(&mut self) {
-        let staged = self.tail.count.wrapping_sub(self.ledger.posted.get());
-        if staged > 0 {
-            self.ledger.posted.set(self.tail.count);
-            self.ring_doorbell(|_| (Count::List, staged));
-        }
+        let staged = self.tail.count.get().wrapping_sub(self.ledger.posted.get());
+        self.ledger.posted.set(self.tail.count.get());
+        self.ring_for_list(staged);
     }
 
     /// Posts what was staged after `mark`, when the queue was idle: `head` by a burst if it can go
     /// that way, and the rest with one plain doorbell.
     #[inline(always)]
     pub fn post_with_head(&mut self, mark: Mark, head: &Request, payload: Payload) {
-        let Tail { count, last_size, .. } = mark.tail;
-        let mut staged = self.tail.count.wrapping_sub(count);
-        self.ledger.posted.set(self.tail.count);
+        let (count, last_size) = (mark.tail.count.get(), mark.tail.last_size.get() as u8);
+        let mut staged = self.tail.count.get().wrapping_sub(count);
+        self.ledger.posted.set(self.tail.count.get());
         if staged > 0
-            && let Ok(wqe) = Wqe::new(head, payload, &self.caps)
-            && self.fits_a_burst(&wqe)
+            && let Ok(wqe) = Wqe::new(head, payload, &self.encoding)
+            && self.limits.fit(&wqe)
+            && let producer = self.producer(count.wrapping_add(1))
+            && let Some(window) = self.windows.open::<true>()
         {
-            staged -= u16::from(self.burst::<true>(&wqe, count.wrapping_add(1), last_size));
+            wqe.burst(&mut self.doorbell, window, producer, last_size, &self.encoding);
+            self.tally.iter_mut().for_each(|tally| count_burst(tally, &wqe));
+            staged -= 1;
         }
-        if staged > 0 {
-            self.ring_doorbell(|_| (Count::List, staged));
-        }
+        self.ring_for_list(staged);
     }
 }
 
@@ -272,21 +325,20 @@ impl Sender {
             tail: Tail::default(),
             icid: setup.icid.into(),
             ring,
-            caps,
+            encoding: Encoding::new(caps),
             admits: 0,
-            edpm_below: 0,
-            ldpm_below: 0,
-            is_loopback: false,
+            // The format of an XRC EDPM is not known.
+            limits: BurstLimits::new(
+                DpmLimits { edpm: dpm.edpm.filter(|_| !caps.xrc), ..dpm },
+                false,
+            ),
             doorbell,
             tally,
             cq,
             windows,
             depth,
-            // The format of an XRC EDPM is not known.
-            dpm: DpmLimits { edpm: dpm.edpm.filter(|_| !caps.xrc), ..dpm },
         };
         sender.restart();
-        sender.set_loopback(false);
         sender
     }
 
@@ -294,12 +346,8 @@ impl Sender {
         self.admits = if is_open { self.depth } else { 0 };
     }
 
-    /// EDPM does not work in loopback, between two QPs of one port.
     pub(super) fn set_loopback(&mut self, is_loopback: bool) {
-        let below = |limit: Option<u16>| limit.map_or(0, |limit| limit.saturating_add(1));
-        self.is_loopback = is_loopback;
-        self.edpm_below = below(self.dpm.edpm.filter(|_| !is_loopback));
-        self.ldpm_below = below(self.dpm.ldpm);
+        self.limits = BurstLimits::new(self.limits.dpm, is_loopback);
     }
 
     /// Starts again from nothing, as the firmware does after RESET.
@@ -319,14 +367,19 @@ pub struct Mark {
 }
 
 /// The queue's end in registers, while requests are added to it.
-pub struct Staging<'a> {
+struct Writer<'a> {
     tail: Tail,
-    ledger: &'a Ledger<SendEntry>,
-    admits: u16,
-    caps: &'a SendCaps,
     entries: Items<'a, SendEntry>,
     ring: RingWriter<'a>,
     home: &'a mut Tail,
+}
+
+/// A writer for a loop, which checks each request.
+pub struct Staging<'a> {
+    writer: Writer<'a>,
+    sw_cons: u16,
+    admits: u16,
+    encoding: &'a Encoding,
 }
 
 impl Staging<'_> {
@@ -338,30 +391,29 @@ impl Staging<'_> {
         payload: Payload,
         shuffle: impl Shuffle,
     ) -> Result<(), Refusal> {
-        let wqe = Wqe::new(request, payload, self.caps)?;
-        admit(self.tail.count.wrapping_sub(self.ledger.polled.sw_cons.get()), self.admits)?;
-        self.push(&wqe, shuffle);
+        let wqe = Wqe::new(request, payload, self.encoding)?;
+        admit(self.writer.tail.count.get().wrapping_sub(self.sw_cons), self.admits)?;
+        self.writer.push(&wqe, shuffle);
         Ok(())
     }
+}
 
+impl Writer<'_> {
     /// Even a burst needs the ring, which the NIC reads if it aborts one.
     #[inline(always)]
     fn push(&mut self, wqe: &Wqe, shuffle: impl Shuffle) {
         let Tail { count, last_signaled, last_size } = self.tail;
-        self.entries.at(count).set(wqe.wr_id, wqe.summary(last_signaled));
-        let count = count.wrapping_add(1);
-        let last_signaled = if wqe.signal == Signal::Nobody { last_signaled } else { count };
-        self.tail = Tail { count, last_signaled, last_size: wqe.size() };
-        wqe.write_to(&mut self.ring, last_size, shuffle);
+        self.entries.at(count.get()).set(wqe.wr_id, wqe.summary(last_signaled.get()));
+        let count = Wide(count.0.wrapping_add(1));
+        let last_signaled = if wqe.is_signalled() { count } else { last_signaled };
+        self.tail = Tail { count, last_signaled, last_size: Wide(wqe.size().into()) };
+        wqe.write_to(&mut self.ring, last_size.get() as u8, shuffle);
     }
 }
 
-impl Drop for Staging<'_> {
+impl Drop for Writer<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        // Field by field, or the padding is carried through the loop too.
-        let Tail { count, last_signaled, last_size } = self.tail;
-        (self.home.count, self.home.last_signaled, self.home.last_size) =
-            (count, last_signaled, last_size);
+        *self.home = self.tail;
     }
 }

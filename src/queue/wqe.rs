@@ -5,8 +5,8 @@ use qedr_hsi::*;
 use rdma_core_sys::verbs::*;
 use zerocopy::transmute;
 
-use super::inline::{self, partial_word};
-use super::ledger::{Signal, Summary};
+use super::inline::{Inline, WORD_BYTES};
+use super::ledger::Summary;
 use super::request::{Opcode, Operation, Payload, Request, refuse};
 use crate::error::Refusal;
 use crate::hw::doorbell::{Burst, Doorbell};
@@ -14,7 +14,6 @@ use crate::hw::ring::{Element, RingWriter, words};
 use crate::hw::shuffle::Shuffle;
 use crate::hw::window::Window;
 
-const WORD_BYTES: usize = 8;
 const SEND_FLAGS: ibv_send_flags = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
 
 /// What one send queue accepts, and adds to each request.
@@ -38,39 +37,75 @@ pub struct Wqe<'a> {
     /// Bytes in the payload.
     pub length: u32,
     flags: RdmaSqWqeFlags,
-    pub signal: Signal,
+    pub has_added_signal: bool,
     remote_srq: u32,
 }
 
-/// For each combination of [`SEND_FLAGS`].
-const WQE_FLAGS: [RdmaSqWqeFlags; 8] = {
-    let mut table = [RdmaSqWqeFlags::from_bits(0); 8];
-    let (mut rest, mut asked) = (table.as_mut_slice(), 0);
-    while let [flags, later @ ..] = rest {
-        *flags = flags
-            .with_comp_flg(asked & IBV_SEND_SIGNALED != 0)
-            .with_rd_fence_flg(asked & IBV_SEND_FENCE != 0)
-            .with_se_flg(asked & IBV_SEND_SOLICITED != 0);
-        (rest, asked) = (later, asked + 1);
+/// A queue's [`SendCaps`], worked out once into what each request needs of them.
+pub struct Encoding {
+    /// For each combination of [`SEND_FLAGS`].
+    flags: [RdmaSqWqeFlags; 8],
+    /// Keeps a request's SRQ number only for XRC.
+    srq_mask: u32,
+    edpm_params: DbRoceDpmParams,
+    max_inline: u16,
+    atomics: bool,
+    immediates: bool,
+}
+
+impl Encoding {
+    pub fn new(caps: SendCaps) -> Self {
+        let flags = |asked: usize| {
+            let has = |flag| asked as u32 & flag != 0;
+            RdmaSqWqeFlags::default()
+                .with_comp_flg(has(IBV_SEND_SIGNALED) || caps.sq_sig_all)
+                .with_rd_fence_flg(has(IBV_SEND_FENCE))
+                .with_se_flg(has(IBV_SEND_SOLICITED))
+        };
+        let edpm_params = DbRoceDpmParams::default()
+            .with_dpm_type(DbDpmType::ROCE)
+            .with_ack_request(caps.edpm_always_acks);
+        let SendCaps { max_inline, atomics, immediates, .. } = caps;
+        let (flags, srq_mask) = (std::array::from_fn(flags), if caps.xrc { u32::MAX } else { 0 });
+        Self { flags, srq_mask, edpm_params, max_inline, atomics, immediates }
+    }
+}
+
+/// What an EDPM's header repeats of each combination of a WQE's flags.
+const EDPM_FLAGS: [DbRoceDpmParams; 32] = {
+    let mut table = [DbRoceDpmParams::from_bits(0); 32];
+    let (mut rest, mut bits) = (table.as_mut_slice(), 0);
+    while let [params, later @ ..] = rest {
+        let flags = RdmaSqWqeFlags::from_bits(bits);
+        *params = params
+            .with_ack_request(flags.comp_flg())
+            .with_completion_flg(flags.comp_flg())
+            .with_s_flg(flags.se_flg());
+        (rest, bits) = (later, bits + 1);
     }
     table
 };
 
 impl<'a> Wqe<'a> {
     #[inline(always)]
-    pub fn new(request: &Request, payload: Payload<'a>, caps: &SendCaps) -> Result<Self, Refusal> {
+    pub fn new(
+        request: &Request,
+        payload: Payload<'a>,
+        encoding: &Encoding,
+    ) -> Result<Self, Refusal> {
         let (operation, opcode) = (request.operation, request.operation.opcode);
-        if opcode.is_atomic() && !caps.atomics || opcode.has_immediate() && !caps.immediates {
+        if opcode.is_atomic() && !encoding.atomics || opcode.has_immediate() && !encoding.immediates
+        {
             return refuse(Refusal::OpcodeNotOffered);
         }
         let length = match payload {
             Payload::Inline(_) if !opcode.takes_inline_data() => {
                 return refuse(Refusal::InlineNotAllowed);
             }
-            Payload::Inline(data) if data.len() > caps.max_inline.into() => {
+            Payload::Inline(data) if data.is_over(encoding.max_inline) => {
                 return refuse(Refusal::InlineTooLong);
             }
-            Payload::Inline(data) => data.len() as u64,
+            Payload::Inline(data) => data.bytes() as u64,
             Payload::Sges(sges) if sges.len() > MAX_SGES => return refuse(Refusal::SgeCount),
             Payload::Sges(sges) if opcode.is_atomic() && sges.len() != 1 => {
                 return refuse(Refusal::AtomicSgeCount);
@@ -80,19 +115,16 @@ impl<'a> Wqe<'a> {
         if length > MAX_MESSAGE_BYTES.into() {
             return refuse(Refusal::MessageTooLong);
         }
-        let asked = WQE_FLAGS.get((request.flags & SEND_FLAGS) as usize).copied();
-        let implied = RdmaSqWqeFlags::default()
-            .with_comp_flg(caps.sq_sig_all)
-            .with_inline_flg(matches!(payload, Payload::Inline([_, ..])));
-        let flags = RdmaSqWqeFlags::from_bits(asked.unwrap_or_default().bits() | implied.bits());
+        let flags = encoding.flags.get((request.flags & SEND_FLAGS) as usize).copied();
+        let flags = flags.unwrap_or_default();
         Ok(Self {
             wr_id: request.wr_id,
             operation,
             payload,
             length: length as u32,
             flags,
-            signal: if flags.comp_flg() { Signal::Program } else { Signal::Nobody },
-            remote_srq: if caps.xrc { request.remote_srq } else { 0 },
+            has_added_signal: false,
+            remote_srq: request.remote_srq & encoding.srq_mask,
         })
     }
 
@@ -101,7 +133,7 @@ impl<'a> Wqe<'a> {
     pub fn size(&self) -> u8 {
         let payload = match self.payload {
             Payload::Sges(sges) => sges.len(),
-            Payload::Inline(data) => data.len().div_ceil(ELEMENT_BYTES),
+            Payload::Inline(data) => data.elements(),
         };
         2 + u8::from(self.operation.opcode.is_atomic()) + payload as u8
     }
@@ -112,13 +144,22 @@ impl<'a> Wqe<'a> {
     }
 
     #[inline(always)]
-    pub fn add_signal(&mut self) {
-        (self.flags, self.signal) = (self.flags.with_comp_flg(true), Signal::Added);
+    pub fn is_signalled(&self) -> bool {
+        self.flags.comp_flg()
+    }
+
+    /// The program must not have asked for one.
+    #[inline(always)]
+    pub fn add_signal_if(&mut self, adds: bool) {
+        let added = RdmaSqWqeFlags::default().with_comp_flg(adds);
+        self.flags = RdmaSqWqeFlags::from_bits(self.flags.bits() | added.bits());
+        self.has_added_signal = adds;
     }
 
     #[inline(always)]
     pub fn summary(&self, last_signaled: u16) -> Summary {
-        Summary::new(self.message_length(), self.opcodes().1, self.signal, last_signaled)
+        let signals = u8::from(self.is_signalled()) + u8::from(self.has_added_signal);
+        Summary::new(self.message_length(), self.opcodes().1, signals, last_signaled)
     }
 
     /// What the WQE calls the opcode, and what its completion does.
@@ -144,7 +185,7 @@ impl<'a> Wqe<'a> {
             |element| ring.push(element),
         );
         if let Payload::Inline(data) = self.payload {
-            inline::write_to_ring(ring, data, shuffle);
+            data.write_to(ring, shuffle);
         }
     }
 
@@ -152,12 +193,14 @@ impl<'a> Wqe<'a> {
     #[inline(always)]
     fn elements(&self, previous_size: u8, mut store: impl FnMut(Element)) {
         let Operation { opcode, remote, imm_or_inv_rkey, compare, swap_or_add } = self.operation;
+        let has_data = matches!(self.payload, Payload::Inline(data) if data.bytes() > 0);
+        let kind = RdmaSqWqeFlags::default().with_inline_flg(has_data);
         store(transmute!(RdmaSqCommonWqe {
             inv_key_or_imm_data: imm_or_inv_rkey.into(),
             length: self.message_length().into(),
             xrc_srq: self.remote_srq.into(),
             req_type: self.opcodes().0,
-            flags: self.flags,
+            flags: RdmaSqWqeFlags::from_bits(self.flags.bits() | kind.bits()),
             wqe_size: self.size(),
             prev_wqe_size: previous_size,
         }));
@@ -186,14 +229,14 @@ impl<'a> Wqe<'a> {
         window: Window,
         producer: RdmaPwmVal16Data,
         previous_size: u8,
-        caps: &SendCaps,
+        encoding: &Encoding,
     ) {
         doorbell.burst(
             window,
             producer,
             #[inline(always)]
             |burst| match self.payload {
-                Payload::Inline(data) => self.write_edpm(burst, producer, data, caps),
+                Payload::Inline(data) => self.write_edpm(burst, producer, data, encoding),
                 Payload::Sges(_) => self.write_ldpm(burst, producer, previous_size),
             },
         );
@@ -205,8 +248,8 @@ impl<'a> Wqe<'a> {
         &self,
         burst: &mut Burst,
         producer: RdmaPwmVal16Data,
-        mut data: &[u8],
-        caps: &SendCaps,
+        data: Inline,
+        encoding: &Encoding,
     ) {
         let Operation { opcode, remote, imm_or_inv_rkey, .. } = self.operation;
         let (opcode, has_rdma_header, has_imm_header) = match opcode {
@@ -218,17 +261,22 @@ impl<'a> Wqe<'a> {
             // `new` refuses these inline data.
             Opcode::Read | Opcode::CompareSwap | Opcode::FetchAdd => return,
         };
-        let bytes = usize::from(has_rdma_header) * size_of::<EdpmRdmaHeader>()
-            + usize::from(has_imm_header) * size_of::<EdpmImmHeader>()
-            + data.len();
+        let rdma_bytes = usize::from(has_rdma_header) * size_of::<EdpmRdmaHeader>();
+        let (bytes, words) = match has_imm_header {
+            false => (data.bytes(), data.words()),
+            true => {
+                let bytes = size_of::<EdpmImmHeader>() + data.bytes();
+                (bytes, bytes.div_ceil(WORD_BYTES))
+            }
+        };
         let params = DbRoceDpmParams::default()
-            .with_dpm_type(DbDpmType::ROCE)
             .with_opcode(opcode)
-            .with_ack_request(caps.edpm_always_acks | self.flags.comp_flg())
-            .with_s_flg(self.flags.se_flg())
-            .with_completion_flg(self.flags.comp_flg())
-            .with_size(1 + bytes.div_ceil(WORD_BYTES) as u32)
-            .with_wqe_size(bytes as u32);
+            .with_size((1 + rdma_bytes / WORD_BYTES + words) as u32)
+            .with_wqe_size((rdma_bytes + bytes) as u32);
+        let from_flags = EDPM_FLAGS.get(usize::from(self.flags.bits() % 32)).copied();
+        let params =
+            params.bits() | from_flags.unwrap_or_default().bits() | encoding.edpm_params.bits();
+        let params = DbRoceDpmParams::from_bits(params);
         burst.push(header(producer, params));
 
         if has_rdma_header {
@@ -240,20 +288,22 @@ impl<'a> Wqe<'a> {
             burst.push(address);
             burst.push(key_and_length);
         }
-        if has_imm_header {
-            // It shares its word with the first four bytes of data.
-            let header = EdpmImmHeader { imm_data_or_inv_r_key: imm_or_inv_rkey.into() };
-            let start: [u8; 4];
-            (start, data) = match data.split_first_chunk() {
-                Some((start, rest)) => (*start, rest),
-                None => ((partial_word(data) as u32).to_le_bytes(), &[][..]),
-            };
-            burst.push(transmute!([transmute!(header), start]));
+        if !has_imm_header {
+            burst.extend(data.body());
+            data.last_word().inspect(|last| burst.push(last.to_le_bytes()));
+            return;
         }
-        let (words, rest) = data.as_chunks();
-        burst.extend(words);
-        if !rest.is_empty() {
-            burst.push(partial_word(data).to_le_bytes());
+        // The header takes half a word, so each word of data is split over two.
+        let header = EdpmImmHeader { imm_data_or_inv_r_key: imm_or_inv_rkey.into() };
+        let mut carried = u64::from(u32::from_le_bytes(transmute!(header)));
+        for word in data.body().iter().map(|word| u64::from_le_bytes(*word)) {
+            burst.push((carried | word << 32).to_le_bytes());
+            carried = word >> 32;
+        }
+        let last = data.last_word().unwrap_or(0);
+        burst.push((carried | last << 32).to_le_bytes());
+        if words > data.body().len() + 1 {
+            burst.push((last >> 32).to_le_bytes());
         }
     }
 

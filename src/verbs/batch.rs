@@ -13,7 +13,7 @@ use super::work_request::{SGE_LIMIT, array};
 use crate::error::Refusal;
 use crate::hw::lock::{Lock, Resumed};
 use crate::hw::shuffle::Shuffle;
-use crate::queue::batch::{Draft, Poster};
+use crate::queue::batch::{Draft, Poster, Shape};
 use crate::queue::request::{Operation, Remote, Request, refuse};
 
 /// A QP, as the calls after `ibv_wr_start` receive it.
@@ -32,7 +32,7 @@ impl OpenBatch<'_> {
     }
 
     #[inline(always)]
-    fn resume(&mut self) -> Option<Resumed<'_, Poster>> {
+    pub(super) fn resume(&mut self) -> Option<Resumed<'_, Poster>> {
         // SAFETY: an open lock is this caller's, and the result borrows its only `OpenBatch`.
         unsafe { self.0.body().pair().ok()?.send.resume() }
     }
@@ -140,21 +140,36 @@ pub(super) fn stage_latest(mut open: OpenBatch, shuffle: impl Shuffle) {
     }
 }
 
-/// Ends a batch of one request, if that needs no call. False if it did nothing.
+/// Enters the lock of a batch that is one request of a common shape.
 #[inline(always)]
-pub(super) fn try_complete(open: &mut OpenBatch, shuffle: impl Shuffle) -> bool {
-    let Some(mut poster) = open.try_resume() else { return false };
-    let Some((batch, sender)) = poster.batch() else { return false };
-    let is_posted = batch.try_complete(sender, shuffle);
-    if is_posted {
+pub(super) fn try_resume_single<'a>(
+    open: &'a mut OpenBatch,
+) -> Option<(Resumed<'a, Poster>, Shape)> {
+    let mut poster = open.try_resume()?;
+    let shape = poster.batch()?.0.single_shape()?;
+    Some((poster, shape))
+}
+
+/// Ends such a batch.
+#[inline(always)]
+pub(super) fn complete_single<'a>(
+    mut poster: Resumed<'a, Poster>,
+    shape: Shape,
+    shuffle: impl Shuffle,
+    otherwise: impl FnOnce(Resumed<'a, Poster>) -> c_int,
+) -> c_int {
+    if let Some((batch, sender)) = poster.batch()
+        && batch.try_complete(shape, sender, shuffle)
+    {
         drop(poster.close());
+        return 0;
     }
-    is_posted
+    otherwise(poster)
 }
 
 #[inline(always)]
-pub(super) fn complete(mut open: OpenBatch, shuffle: impl Shuffle) -> c_int {
-    let outcome = match open.resume().map(Resumed::close).as_deref_mut().and_then(Poster::batch) {
+pub(super) fn complete(poster: Option<Resumed<Poster>>, shuffle: impl Shuffle) -> c_int {
+    let outcome = match poster.map(Resumed::close).as_deref_mut().and_then(Poster::batch) {
         Some((batch, sender)) => batch.complete(sender, shuffle),
         None => refuse(Refusal::OutOfOrder),
     };

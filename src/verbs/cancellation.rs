@@ -13,6 +13,10 @@ unsafe extern "C" {
 
 unsafe extern "C-unwind" {
     safe fn pthread_testcancel();
+    pub fn pthread_cond_wait(
+        cond: *mut libc::pthread_cond_t,
+        mutex: *mut libc::pthread_mutex_t,
+    ) -> c_int;
 }
 
 static COMMANDS_ARE_WRITES: AtomicBool = AtomicBool::new(false);

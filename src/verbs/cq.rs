@@ -3,6 +3,7 @@
 mod rings;
 
 use std::ffi::c_int;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_core_sys::verbs::*;
 
@@ -12,8 +13,8 @@ use super::context::{Context, OpenContext};
 use super::domain::Pd;
 use super::object::{Blank, Object, Owned};
 use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, created, only_known, status};
-use super::poll;
 use super::queues::{Cq, RingSettings};
+use super::{cancellation, poll};
 use crate::error::{Error, Result, require};
 use crate::hw::lock::LockMode;
 use crate::queue::counts::Tally;
@@ -109,6 +110,23 @@ pub extern "C" fn resize_cq(cq: Object<Cq>, depth: c_int) -> c_int {
 }
 
 pub extern "C" fn destroy_cq(cq: Owned<Cq>) -> c_int {
+    await_acknowledgements(cq.object());
     // SAFETY: the CQ is freed if this succeeds.
     status("ibv_destroy_cq", || cq.destroy(|cq| unsafe { destroy_rings(cq) }))
+}
+
+/// libibverbs would wait for them too, but by then the thread can no longer be cancelled.
+fn await_acknowledgements(cq: Object<Cq>) {
+    if cq.is_inherited() || cq.rings.has_queues() {
+        return;
+    }
+    let header = cq.public();
+    // SAFETY: the header is live, its mutex guards the count, and nothing here has to be dropped.
+    unsafe {
+        libc::pthread_mutex_lock(&raw mut (*header).mutex);
+        while (*header).comp_events_completed != cq.events_read.load(Relaxed) {
+            cancellation::pthread_cond_wait(&raw mut (*header).cond, &raw mut (*header).mutex);
+        }
+        libc::pthread_mutex_unlock(&raw mut (*header).mutex);
+    }
 }

@@ -121,6 +121,10 @@ impl<B: Body> Deref for Object<'_, B> {
 pub struct Owned<'a, B: Body>(Object<'a, B>);
 
 impl<B: Body> Owned<'_, B> {
+    pub fn object(&self) -> Object<'_, B> {
+        self.0
+    }
+
     /// Frees the object, unless `release` fails.
     pub fn destroy(self, release: impl FnOnce(Object<B>) -> Result<()>) -> Result<()> {
         release(self.0.not_inherited()?)?;

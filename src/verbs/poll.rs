@@ -4,6 +4,7 @@ mod extended;
 
 use std::ffi::c_int;
 use std::marker::PhantomData;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_core_sys::verbs::*;
 
@@ -14,7 +15,7 @@ use super::queues::Cq;
 use crate::error::Error;
 use crate::hw::cpu::unlikely;
 use crate::hw::lock::Guard;
-use crate::queue::cq::{CompletionQueue, CqState, Output};
+use crate::queue::cq::{CompletionQueue, CqState, Output, Single};
 
 /// The program's array of completions.
 struct Array<'a> {
@@ -60,6 +61,7 @@ impl Output for Array<'_> {
         true
     }
 
+    #[inline(always)]
     fn take_back(&mut self, completions: u32) {
         self.next = self.next.wrapping_sub(self.filled().min(completions as usize));
     }
@@ -78,11 +80,13 @@ pub unsafe extern "C" fn poll_cq(cq: Object<Cq>, room: c_int, completions: *mut 
     }
     // A program that spins finds most polls empty.
     unlikely();
+    cq.rings.first.queue.prefetch_for_reply();
     // SAFETY: the arguments are the caller's own.
     unsafe {
         match room {
-            1 => poll::<true>(cq, room, completions),
-            _ => poll::<false>(cq, room, completions),
+            1 if !completions.is_null() => poll_one(cq, completions),
+            2.. if !completions.is_null() => poll_many(cq, room, completions),
+            _ => poll_slowly(cq, room, completions),
         }
     }
 }
@@ -90,18 +94,13 @@ pub unsafe extern "C" fn poll_cq(cq: Object<Cq>, room: c_int, completions: *mut 
 /// The functions that this jumps to are `extern "C"`, so it saves no register for them.
 ///
 /// # Safety
-/// As for [`poll_cq`], and `room` is 1 if `IS_SINGLE`.
+/// `completions` has room for `room` of them.
 #[inline(never)]
-unsafe extern "C" fn poll<const IS_SINGLE: bool>(
-    cq: Object<Cq>,
-    room: c_int,
-    completions: *mut ibv_wc,
-) -> c_int {
-    let (queue, room) = (&*cq.body().rings.first.queue, if IS_SINGLE { 1 } else { room });
-    // SAFETY: an array that is not NULL has that room.
+unsafe extern "C" fn poll_many(cq: Object<Cq>, room: c_int, completions: *mut ibv_wc) -> c_int {
+    let queue = &*cq.body().rings.first.queue;
+    // SAFETY: the caller vouches for the array.
     unsafe {
-        let is_valid = room > 0 && !completions.is_null();
-        let Some(mut state) = is_valid.then(|| queue.state.try_lock()).flatten() else {
+        let Some(mut state) = queue.state.try_lock() else {
             return poll_slowly(cq, room, completions);
         };
         let mut array = Array::new(completions, 0, room as usize);
@@ -109,6 +108,20 @@ unsafe extern "C" fn poll<const IS_SINGLE: bool>(
             return finish(queue, state, completions, array.filled(), room as usize);
         }
         array.filled() as c_int
+    }
+}
+
+/// # Safety
+/// `completion` has room for one.
+#[inline(never)]
+unsafe extern "C" fn poll_one(cq: Object<Cq>, completion: *mut ibv_wc) -> c_int {
+    let queue = &*cq.body().rings.first.queue;
+    // SAFETY: the caller vouches for the room, to which one completion at most is written.
+    unsafe {
+        let Some(mut state) = queue.state.try_lock() else { return poll_slowly(cq, 1, completion) };
+        let mut single = Single::new(|taken| completion.write(taken));
+        queue.start_poll(&mut state, &mut single);
+        if single.is_full() { 1 } else { finish(queue, state, completion, 0, 1) }
     }
 }
 
@@ -159,6 +172,7 @@ pub extern "C" fn req_notify_cq(cq: Object<Cq>, solicited_only: c_int) -> c_int 
 
 pub extern "C" fn cq_event(cq: Object<Cq>) {
     if !cq.is_inherited() {
+        cq.events_read.fetch_add(1, Relaxed);
         cq.rings.read_event();
     }
 }

@@ -9,35 +9,39 @@ use super::work_request::{BadWr, RecvWr};
 use crate::error::Refusal;
 use crate::hw::cpu::unlikely;
 use crate::hw::lock::{Guard, Lock};
-use crate::queue::receive::{Receiver, Receives, StageReceive};
-
-#[inline(always)]
-fn receiver(qp: &Qp) -> Option<&Lock<Receiver>> {
-    qp.pair().ok()?.receive.as_ref()
-}
+use crate::queue::pair::QueuePair;
+use crate::queue::receive::{Receives, StageReceive};
 
 /// A single receive with one SGE needs no loop and no call, and so no registers saved. A refusal
 /// changes nothing, so the general path can meet it again and report it.
 #[inline(always)]
-fn try_post_single(queue: Option<&Lock<impl Receives>>, wr: &RecvWr) -> Option<()> {
-    let sge = wr.only_sge().filter(|_| wr.next().is_none())?;
-    let mut receiver = queue?.try_lock()?;
-    receiver.staging().stage(wr.wr_id(), slice::from_ref(sge)).ok()?;
+fn try_post_single(queue: &Lock<impl Receives>, wr: &RecvWr) -> bool {
+    if wr.next().is_some() {
+        return false;
+    }
+    let Some(sge) = wr.only_sge().copied() else { return false };
+    let Some(mut receiver) = queue.try_lock() else { return false };
+    if receiver.staging().stage(wr.wr_id(), &[sge]).is_err() {
+        return false;
+    }
     receiver.post_staged();
-    Some(())
+    true
 }
 
 pub extern "C" fn post_recv(qp: Object<Qp>, wr: Option<&RecvWr>, bad: BadWr<RecvWr>) -> c_int {
-    match wr {
-        Some(wr) if try_post_single(receiver(&qp), wr).is_none() => post_to_qp(qp, wr, bad),
-        _ => bad.accept(),
+    let Some(wr) = wr else { return bad.accept() };
+    if let Ok(QueuePair { receive: Some(receiver), .. }) = qp.pair()
+        && try_post_single(receiver, wr)
+    {
+        return bad.accept();
     }
+    post_to_qp(qp, wr, bad)
 }
 
 #[inline(never)]
 extern "C" fn post_to_qp(qp: Object<Qp>, wr: &RecvWr, bad: BadWr<RecvWr>) -> c_int {
     const VERB: &str = "ibv_post_recv";
-    match receiver(&qp).map(Lock::lock) {
+    match qp.pair().ok().and_then(|pair| pair.receive.as_ref()).map(Lock::lock) {
         None => bad.refuse_at(VERB, wr, Refusal::NoQueue),
         Some(receiver) if receiver.rings_for_each() => post_list(VERB, receiver, true, wr, bad),
         Some(receiver) => post_list(VERB, receiver, false, wr, bad),
@@ -50,9 +54,7 @@ pub extern "C" fn post_srq_recv(
     bad: BadWr<RecvWr>,
 ) -> c_int {
     match wr {
-        Some(wr) if try_post_single(Some(&srq.queue.receiver), wr).is_none() => {
-            post_to_srq(srq, wr, bad)
-        }
+        Some(wr) if !try_post_single(&srq.queue.receiver, wr) => post_to_srq(srq, wr, bad),
         _ => bad.accept(),
     }
 }

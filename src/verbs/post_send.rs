@@ -9,8 +9,10 @@ use rdma_core_sys::verbs::*;
 use super::queues::Qp;
 use super::work_request::{BadWr, OnlySge, SendWr, Sges};
 use crate::error::Refusal;
+use crate::hw::cpu::prefetch;
 use crate::hw::shuffle::Shuffle;
 use crate::queue::batch::gather;
+use crate::queue::inline::Inline;
 use crate::queue::request::{Payload, Request};
 use crate::queue::send::{Mark, Sender, Staging};
 
@@ -23,32 +25,37 @@ type Scratch = MaybeUninit<[u8; MAX_INLINE_ROCE]>;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Shape {
     pub opcode: ibv_wr_opcode,
-    /// The most bytes in each inline SGE, or 0 if the request is not inline.
-    pub inline: usize,
+    pub is_inline: bool,
 }
 
 impl Shape {
     #[inline(always)]
     pub fn of(wr: &SendWr) -> Self {
-        Self { opcode: wr.opcode(), inline: if wr.is_inline() { MAX_INLINE_ROCE } else { 0 } }
+        Self { opcode: wr.opcode(), is_inline: wr.is_inline() }
     }
 }
 
-/// Posts a list of one, which has this shape, if that needs no call. False if it did nothing.
+/// Posts a list of one, which has this shape, if that needs no call. Unless it is 0, `words` is the
+/// size of the inline data. False if it did nothing.
 #[inline(always)]
 pub fn try_post_single(
     qp: &Qp,
     wr: &SendWr,
-    shape: Shape,
+    (shape, words): (Shape, usize),
     sge: OnlySge,
     shuffle: impl Shuffle,
 ) -> bool {
     let Ok(pair) = qp.pair() else { return false };
-    // Before the lock, whose atomic instruction holds up every later load.
+    // Among many QPs these are cache misses, which the lock's atomic instruction would hold up.
+    (1..=2).for_each(|line| prefetch(std::ptr::from_ref(qp).wrapping_byte_add(64 * line)));
     let mut scratch = Scratch::uninit();
-    let Ok((request, payload)) = parse(wr, shape, Ok(sge.list()), &mut scratch) else {
+    let Ok((request, mut payload)) = parse(wr, shape, Ok(sge.list()), &mut scratch) else {
         return false;
     };
+    if let (Payload::Inline(data), 1..) = (&mut payload, words) {
+        let Some(sized) = data.of_words(words) else { return false };
+        *data = sized;
+    }
     let Some(mut poster) = pair.send.try_lock() else { return false };
     poster.sender.post_single::<false>(&request, payload, shuffle) == Ok(true)
 }
@@ -156,14 +163,14 @@ fn parse<'a>(
     scratch: &'a mut Scratch,
 ) -> Result<(Request, Payload<'a>), Refusal> {
     let (request, sges) = (wr.request(shape.opcode)?, sges?);
-    if shape.inline == 0 || !request.operation.opcode().takes_inline_data() {
+    if !shape.is_inline || !request.operation.opcode().takes_inline_data() {
         return Ok((request, Payload::Sges(sges.all())));
     }
     // SAFETY: the shape is the request's own, so it is flagged inline, and the opcode takes that.
-    let mut pieces = unsafe { sges.inline_pieces(shape.inline) };
+    let mut pieces = unsafe { sges.inline_pieces(MAX_INLINE_ROCE) };
     let data = match sges.all() {
         [_] => pieces.next().unwrap_or(Ok(&[]))?,
         _ => gather(scratch.write([0; MAX_INLINE_ROCE]), pieces)?,
     };
-    Ok((request, Payload::Inline(data)))
+    Ok((request, Payload::Inline(Inline::new(data))))
 }

@@ -55,6 +55,8 @@ pub struct Arming {
     unanswered: u32,
     /// The program has read an event. It sleeps on this CQ, so an added signal would wake it.
     is_sleeper: bool,
+    /// The CQ has had CQEs that the program never sees, other than those of added signals.
+    has_hidden_cqes: bool,
 }
 
 impl Arming {
@@ -72,6 +74,17 @@ impl Arming {
 
     pub fn is_sleeper(&self) -> bool {
         self.is_sleeper
+    }
+
+    pub fn expect_hidden_cqes(&mut self) {
+        self.has_hidden_cqes = true;
+    }
+
+    /// If a CQE that the program never sees may have used the arming up, whether that was for
+    /// solicited CQEs only. An added signal's is not solicited.
+    pub fn at_risk(&self, has_added_signals: bool) -> Option<bool> {
+        let is_at_risk = self.has_hidden_cqes || has_added_signals && self.widest.arm();
+        (self.stage == Stage::Held && is_at_risk).then_some(!self.widest.arm())
     }
 
     pub fn doorbell_flags(&self) -> RdmaCqAggFlags {

@@ -3,14 +3,15 @@
 use std::mem;
 
 use super::CompletionQueue;
-use super::backlog::{Backlog, Chunk};
+use super::backlog::Chunk;
 use super::slow_poll::{SetAside, SlowPoll};
 use super::state::CqState;
 use super::table::{Handle, Queue, QueueIndex};
 use crate::error::Result;
 use crate::hw::heap::Shared;
+use crate::hw::lock::Seized;
 use crate::hw::wait::let_others_in;
-use crate::queue::ledger::SrqCounts;
+use crate::queue::ledger::{Ledger, SendEntry, SrqCounts};
 
 /// The most CQEs that a control verb moves while a poll waits for it: a few microseconds' worth.
 const CQES_PER_STEP: u32 = 256;
@@ -23,6 +24,8 @@ pub struct CqBinding {
     handle: Handle,
     /// The ring may hold CQEs from before the row was last emptied.
     has_stale_cqes: bool,
+    /// See [`Row::replies`](super::table::Row::replies).
+    pub replies: Option<Ledger<SendEntry>>,
 }
 
 impl CqBinding {
@@ -61,7 +64,7 @@ impl CqBinding {
     }
 
     fn new(cq: &Shared<CompletionQueue>, index: QueueIndex, handle: Handle) -> Self {
-        Self { cq: cq.clone(), index, handle, has_stale_cqes: false }
+        Self { cq: cq.clone(), index, handle, has_stale_cqes: false, replies: None }
     }
 
     pub fn handle(&self) -> Handle {
@@ -72,8 +75,15 @@ impl CqBinding {
     pub fn attach(&mut self, qp_num: u32, queue: Queue) {
         if let Some(row) = self.cq.state.seize().table.row(self.index) {
             (row.handle, row.qp_num, row.queue) = (self.handle, qp_num, queue);
-            row.witness = Default::default();
+            (row.replies, row.witness) = (self.replies.clone(), Default::default());
         }
+    }
+
+    /// Comes before the NIC flushes the queue for a RESET. The program has not left room for those
+    /// CQEs, and will not see them, so they must neither overflow the ring nor use up an arming.
+    pub fn expect_hidden_flush(&self) {
+        self.cq.shared.with_doorbell(|doorbell| doorbell.arming.expect_hidden_cqes());
+        let _ = sweep(&self.cq);
     }
 
     /// From now on CQEs complete nothing, and those so far give the CQ their slots back.
@@ -124,10 +134,15 @@ impl Drop for CqBinding {
                 state.table.free_index(index);
             }
         }
-        let unused = state.backlog.is_empty().then(|| mem::take(&mut state.backlog));
-        drop(state);
-        drop::<Option<Backlog>>(unused);
+        release(state);
     }
+}
+
+/// Lets go of the CQ, and then frees an empty backlog's memory, which a poll may not do.
+fn release(mut state: Seized<CqState>) {
+    let unused = state.backlog.is_empty().then(|| mem::take(&mut state.backlog));
+    drop(state);
+    drop(unused);
 }
 
 /// Ends the completions of the queue at `index`, and returns it if there was one.
@@ -139,7 +154,8 @@ fn close(cq: &CompletionQueue, state: &mut CqState, index: QueueIndex) -> Option
         srq.complete(dropped);
     }
     // The backlog may be empty now, which the head must say.
-    drop(SlowPoll::new(&cq.shared, state));
+    cq.shared.ring.set_head(cq.shared.ring.head(), !state.backlog.is_empty());
+    state.report(&cq.shared);
     Some(queue)
 }
 
@@ -152,7 +168,7 @@ fn sweep(cq: &CompletionQueue) -> Result<()> {
         chunk.take().map(|chunk| state.backlog.add_room(chunk)).transpose()?;
         let end = *end.get_or_insert_with(|| cq.shared.ring.end_of_written());
         let outcome = SlowPoll::new(&cq.shared, &mut state).set_aside(end, CQES_PER_STEP);
-        drop(state);
+        release(state);
         match outcome {
             SetAside::Done => return Ok(()),
             SetAside::Paused => {}

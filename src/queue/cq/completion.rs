@@ -20,6 +20,37 @@ pub trait Output {
     fn take_back(&mut self, completions: u32);
 }
 
+/// Room for one completion, which `put` is given.
+pub struct Single<Put> {
+    put: Put,
+    is_full: bool,
+}
+
+impl<Put: FnMut(ibv_wc)> Single<Put> {
+    #[inline(always)]
+    pub fn new(put: Put) -> Self {
+        Self { put, is_full: false }
+    }
+}
+
+impl<Put: FnMut(ibv_wc)> Output for Single<Put> {
+    #[inline(always)]
+    fn is_full(&self) -> bool {
+        self.is_full
+    }
+
+    #[inline(always)]
+    fn push(&mut self, completion: ibv_wc) -> bool {
+        let has_room = !std::mem::replace(&mut self.is_full, true);
+        has_room.then(|| (self.put)(completion)).is_some()
+    }
+
+    #[inline(always)]
+    fn take_back(&mut self, completions: u32) {
+        self.is_full &= completions == 0;
+    }
+}
+
 /// For passing over CQEs that complete nothing.
 pub struct NoRoom;
 
@@ -70,6 +101,10 @@ pub fn received(cqe: &RdmaCqeResponder, wr_id: u64, qp_num: u32) -> ibv_wc {
         return completion;
     }
     completion.byte_len = cqe.length.get();
+    if !(cqe.flags.imm_flg() | cqe.flags.inv_flg()) {
+        return completion;
+    }
+    unlikely();
     let imm_or_inv_rkey = cqe.imm_data_or_inv_r_key.get();
     if cqe.flags.imm_flg() {
         completion.wc_flags = IBV_WC_WITH_IMM;
@@ -77,7 +112,7 @@ pub fn received(cqe: &RdmaCqeResponder, wr_id: u64, qp_num: u32) -> ibv_wc {
         if cqe.flags.rdma_flg() {
             completion.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
         }
-    } else if cqe.flags.inv_flg() {
+    } else {
         completion.wc_flags = IBV_WC_WITH_INV;
         completion.__bindgen_anon_1.invalidated_rkey = imm_or_inv_rkey;
     }

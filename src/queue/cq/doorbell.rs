@@ -21,10 +21,10 @@ impl CqDoorbell {
         cq
     }
 
-    /// Rings if more than `slack` consumed CQEs are unreported. Returns the count that the NIC has.
+    /// Rings if the `slack` is used up. Returns the count that the NIC has.
     pub fn report(&mut self, ring: &CqRing, slack: u32, uses_evidence: bool) -> u32 {
         let (consumed, has_backlog) = self.consumed(ring);
-        if consumed.wrapping_sub(self.reported) > slack {
+        if consumed.wrapping_sub(self.reported) >= slack.max(1) {
             self.arming.report(consumed, ring.slots(), uses_evidence);
             self.ring(consumed, has_backlog);
         }

@@ -1,16 +1,17 @@
 //! All that a poster does with its CQ. It reads CQEs that nobody has polled, to learn that its
 //! queue is idle, and it keeps its added signals within their allowance. It never waits.
 
-use qedr_hsi::{RdmaCqeRequester, RdmaCqeType};
+use qedr_hsi::{CQE_BYTES, RdmaCqeRequester, RdmaCqeType};
 use zerocopy::transmute;
 
 use super::CompletionQueue;
 use super::table::Handle;
-use crate::hw::cpu::atomic::Ordering::Acquire;
+use crate::hw::cpu::atomic::Ordering::{Acquire, Relaxed};
 use crate::hw::cpu::atomic::fence;
 use crate::hw::cpu::unlikely;
 use crate::hw::cq_ring::Position;
 use crate::hw::heap::Shared;
+use crate::queue::ledger::{Counts, Polled};
 
 /// The most CQEs that one post looks at.
 const MOST_PER_POST: u32 = 64;
@@ -23,6 +24,8 @@ pub struct LookAhead {
     cq: Shared<CompletionQueue>,
     /// The CQEs before it are of no more use to this queue.
     cursor: Position,
+    /// Where it was before it passed the last CQE that was looked for.
+    found_at: Position,
     handle: Handle,
     /// Signals added since RESET. The poller counts those that it has consumed.
     signals: u16,
@@ -31,74 +34,70 @@ pub struct LookAhead {
     warm_up: u16,
 }
 
-/// Whether a send may add a signal.
-#[derive(PartialEq, Eq)]
-pub enum Credit {
-    Available,
-    /// Only after [`LookAhead::ask_for_credits`].
-    MustAsk,
-    Refused,
-}
-
 impl LookAhead {
     pub fn new(cq: &Shared<CompletionQueue>, handle: Handle) -> Self {
         let cursor = if cq.shared.stock_doorbells { Position::NEVER } else { Position::START };
         let warm_up = if cq.shared.has_channel { WARM_UP_SENDS } else { 0 };
-        Self { cq: cq.clone(), cursor, handle, signals: 0, allowance: 0, warm_up }
+        Self { cq: cq.clone(), cursor, found_at: cursor, handle, signals: 0, allowance: 0, warm_up }
     }
 
-    /// Whether the ring shows that the sends up to `count` succeeded, and where to look next time.
+    /// Whether the ring shows that the sends up to `count` succeeded.
     #[inline(always)]
-    pub fn find(&self, count: u16) -> (bool, Position) {
+    pub fn find(&mut self, count: u16, counts: &Counts) -> bool {
         let ring = &self.cq.shared.ring;
-        let mut next = self.cursor.max(ring.head());
-        for _ in 0..MOST_PER_POST {
-            let Some(slot) = ring.written(next) else { break };
-            let position = next;
-            next = ring.advance(position, 1);
+        let mut position = self.cursor.max(ring.head());
+        let mut left = MOST_PER_POST;
+        while let Some(slot) = ring.written(position) {
+            self.cursor = ring.advance(position, 1);
             if slot.is_success(RdmaCqeType::REQUESTER) && Handle::in_slot(slot) == self.handle {
                 let cqe: RdmaCqeRequester = transmute!(slot.words([true, false, false, false]));
                 if cqe.sq_cons == count {
+                    self.found_at = position;
+                    counts.next_cqe.store(slot.address() + CQE_BYTES, Relaxed);
                     // Once the head has passed a slot, the NIC may write it again as we read it.
                     fence(Acquire);
-                    return (ring.head() <= position, next);
+                    return ring.head() <= position;
                 }
             }
+            unlikely();
+            (position, left) = (self.cursor, left - 1);
+            if left == 0 {
+                break;
+            }
         }
-        (false, next)
+        false
     }
 
+    /// For a post that gives up, so that the next finds the same CQE.
     #[inline(always)]
-    pub fn move_to(&mut self, cursor: Position) {
-        self.cursor = cursor;
+    pub fn look_again(&mut self) {
+        self.cursor = self.found_at;
     }
 
-    /// For a queue that has `posted` sends, and whose poller has `consumed` added signals.
+    /// Whether a queue that has `posted` sends may add a signal. `None` if that needs a call.
     #[inline(always)]
-    pub fn credit(&self, posted: u16, consumed: u16) -> Credit {
+    pub fn take_credit<const MAY_CALL: bool>(
+        &mut self,
+        posted: u16,
+        polled: &Polled,
+    ) -> Option<bool> {
         let cq = &self.cq.shared;
         if !cq.arming().welcomes_signals() {
-            return Credit::Refused;
+            return Some(false);
         }
-        if self.signals.wrapping_sub(consumed) < self.allowance {
-            return Credit::Available;
+        if self.signals.wrapping_sub(polled.signals.get()) >= self.allowance {
+            unlikely();
+            let is_warm = self.allowance > 0 || posted >= self.warm_up;
+            if !is_warm || !cq.credits.has_free() {
+                return Some(false);
+            }
+            match MAY_CALL.then(|| cq.credits.ask(self.allowance))? {
+                0 => return Some(false),
+                grant => self.allowance += grant,
+            }
         }
-        unlikely();
-        let is_warm = self.allowance > 0 || posted >= self.warm_up;
-        if is_warm && cq.credits.has_free() { Credit::MustAsk } else { Credit::Refused }
-    }
-
-    #[cold]
-    #[inline(never)]
-    pub fn ask_for_credits(&mut self) -> bool {
-        let grant = self.cq.shared.credits.ask(self.allowance);
-        self.allowance += grant;
-        grant > 0
-    }
-
-    #[inline(always)]
-    pub fn use_credit(&mut self) {
         self.signals = self.signals.wrapping_add(1);
+        Some(true)
     }
 
     /// The queue's CQEs must have left the ring. It keeps its allowance.

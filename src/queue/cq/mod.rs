@@ -38,26 +38,31 @@ mod table;
 use qedr_hsi::RdmaPwmVal32Data;
 
 pub(super) use self::binding::CqBinding;
-pub use self::completion::Output;
+pub use self::completion::{Output, Single};
 use self::credits::SignalCredits;
 use self::doorbell::CqDoorbell;
 use self::fast_poll::fast_poll;
-pub(super) use self::look_ahead::{Credit, LookAhead};
+pub(super) use self::look_ahead::LookAhead;
 use self::slow_poll::SlowPoll;
 use self::state::CqShared;
 pub use self::state::CqState;
 pub(super) use self::table::Queue;
 use super::counts::Tally;
 use crate::error::Result;
-use crate::hw::cpu::atomic::AtomicU32;
-use crate::hw::cq_ring::{CqRing, Position};
+use crate::hw::cpu::atomic::Ordering::Relaxed;
+use crate::hw::cpu::atomic::{AtomicU32, AtomicUsize};
+use crate::hw::cpu::prefetch;
+use crate::hw::cq_ring::{CqRing, Position, Run};
 use crate::hw::doorbell::Doorbell;
 use crate::hw::heap::Shared;
 use crate::hw::lock::{Lock, LockMode};
 
+const LEAST_SPARE: u32 = 128;
+const MOST_SPARE: u32 = 1024;
+
 /// The slots that a CQ of `depth` would like beyond it.
 pub fn spare_slots(depth: u32) -> u32 {
-    depth.clamp(128, 1024)
+    depth.clamp(LEAST_SPARE, MOST_SPARE)
 }
 
 pub struct CqSetup {
@@ -98,8 +103,10 @@ impl CompletionQueue {
             setup;
         // A CQ doorbell for every 32 CQEs costs little, so most spare slots go to added signals.
         let slack = (spare / 8).max(32).min(spare / 2);
+        let mut quiet = Run::new(&ring);
+        quiet.aim(Position::START, slack);
         let state = CqState {
-            quiet_until: ring.advance(Position::START, slack),
+            quiet,
             table: Default::default(),
             reported: 0,
             backlog: Default::default(),
@@ -108,6 +115,7 @@ impl CompletionQueue {
         let shared = CqShared {
             ring,
             arming: AtomicU32::new(0),
+            next_reply_cqe: AtomicUsize::new(0),
             credits: SignalCredits::new((spare - slack) as u16),
             slack,
             has_channel,
@@ -135,6 +143,16 @@ impl CompletionQueue {
         self.shared.ring.is_empty()
     }
 
+    /// A CQE that the NIC wrote is not in the cache. Before a poll's lock, this lets the miss for the
+    /// reply's look ahead overlap the poll's own.
+    #[inline(always)]
+    pub fn prefetch_for_reply(&self) {
+        let address = self.shared.next_reply_cqe.load(Relaxed);
+        if address != 0 {
+            prefetch(address as *const u8);
+        }
+    }
+
     pub fn lock_and_poll(&self, output: &mut impl Output) {
         match self.state.lock_unless_open() {
             Some(mut state) => self.poll(&mut state, output),
@@ -154,13 +172,18 @@ impl CompletionQueue {
     /// false, [`finish_poll`](Self::finish_poll) must follow.
     #[inline(always)]
     pub fn start_poll(&self, state: &mut CqState, output: &mut impl Output) -> bool {
-        fast_poll(&self.shared, state, output)
+        fast_poll::<false>(&self.shared, state, output)
     }
 
     #[inline(never)]
     pub fn finish_poll(&self, state: &mut CqState, output: &mut impl Output) {
-        loop {
-            let mut poll = SlowPoll::new(&self.shared, state);
+        let cq = &*self.shared;
+        // Most often the slack has run out, and a doorbell is all that the fast poll needs.
+        if state.quiet.is_over() {
+            state.report(cq);
+        }
+        while !fast_poll::<true>(cq, state, output) {
+            let mut poll = SlowPoll::new(cq, state);
             loop {
                 if output.is_full() || !poll.step::<true>(output) {
                     return;
@@ -169,18 +192,14 @@ impl CompletionQueue {
                     break;
                 }
             }
-            drop(poll);
-            if self.start_poll(state, output) {
-                return;
-            }
         }
     }
 
     pub fn arm(&self, solicited_only: bool) {
         let cq = &*self.shared;
         // An added signal in the ring would raise the event at once.
-        if cq.credits.granted() > 0 && !self.is_empty() && !self.is_sleeper() {
-            self.skip_added_signals();
+        if cq.credits.granted() > 0 && !self.is_sleeper() {
+            self.skip_hidden_cqes();
         }
         cq.with_doorbell(|doorbell| doorbell.arm(&cq.ring, solicited_only));
     }
@@ -188,17 +207,16 @@ impl CompletionQueue {
     /// The program has read an event of this CQ's.
     pub fn read_event(&self) {
         let cq = &*self.shared;
-        let is_first_for_any = cq.with_doorbell(|doorbell| {
-            let is_first_for_any = doorbell.arming.status().wants_evidence();
+        let at_risk = cq.with_doorbell(|doorbell| {
+            let at_risk = doorbell.arming.at_risk(cq.credits.granted() > 0);
             doorbell.read_event(&cq.ring);
-            is_first_for_any
+            at_risk
         });
-        // A signal that was in flight when the CQ was first armed may have used the arming up. The
-        // program's own completion must still raise an event.
-        if is_first_for_any && cq.credits.granted() > 0 {
-            self.skip_added_signals();
+        // If the event was for a CQE that the program never sees, its own must still raise one.
+        if let Some(solicited_only) = at_risk {
+            self.skip_hidden_cqes();
             if self.is_empty() {
-                self.arm(false);
+                self.arm(solicited_only);
             }
         }
     }
@@ -217,9 +235,11 @@ impl CompletionQueue {
     }
 
     /// Any thread may get here, and at any time, so it enters as a control verb.
-    fn skip_added_signals(&self) {
-        let mut state = self.state.seize();
-        let mut poll = SlowPoll::new(&self.shared, &mut state);
-        (0..self.spare).take_while(|_| poll.skip()).count();
+    fn skip_hidden_cqes(&self) {
+        if !self.is_empty() {
+            let mut state = self.state.seize();
+            let mut poll = SlowPoll::new(&self.shared, &mut state);
+            (0..MOST_SPARE).take_while(|_| poll.skip()).count();
+        }
     }
 }

@@ -115,24 +115,12 @@ impl<'a> SlowPoll<'a> {
         }
         is_used_up
     }
-
-    /// Rings if the NIC must hear of the head, and sets how far a fast poll may then go.
-    fn report(&mut self) {
-        let (CqShared { ring, slack, .. }, state) = (self.cq, &mut *self.state);
-        ring.set_head(self.head, !state.backlog.is_empty());
-        let consumed = ring.count(self.head);
-        if consumed.wrapping_sub(state.reported) > *slack {
-            let uses_evidence = !self.cq.stock_doorbells;
-            state.reported = self.cq.with_doorbell(|cq| cq.report(ring, *slack, uses_evidence));
-        }
-        let quiet = slack.saturating_sub(consumed.wrapping_sub(state.reported));
-        state.quiet_until = ring.advance(self.head, quiet);
-    }
 }
 
 impl Drop for SlowPoll<'_> {
     fn drop(&mut self) {
-        self.report();
+        self.cq.ring.set_head(self.head, !self.state.backlog.is_empty());
+        self.state.report(self.cq);
         while let Some(row) = self.withheld.and_then(|index| self.state.table.row(index)) {
             if let Queue::Srq(srq) | Queue::LeavingSrq(srq) = &row.queue {
                 srq.complete(row.withheld.sw_cons.get().into());

@@ -5,9 +5,9 @@ use super::backlog::Backlog;
 use super::credits::SignalCredits;
 use super::doorbell::CqDoorbell;
 use super::table::Table;
-use crate::hw::cpu::atomic::AtomicU32;
 use crate::hw::cpu::atomic::Ordering::{Acquire, Release};
-use crate::hw::cq_ring::{CqRing, Position};
+use crate::hw::cpu::atomic::{AtomicU32, AtomicUsize};
+use crate::hw::cq_ring::{CqRing, Run};
 use crate::hw::lock::Lock;
 use crate::queue::counts::Tally;
 
@@ -17,6 +17,8 @@ pub struct CqShared {
     pub ring: CqRing,
     /// The [`Status`] of the doorbell's arming.
     pub arming: AtomicU32,
+    /// The address of the slot, in another CQ, that the reply to the next receive is likely to read.
+    pub next_reply_cqe: AtomicUsize,
     pub credits: SignalCredits,
     /// How many consumed CQEs the NIC need not hear of. With 0, each poll that consumes one rings.
     pub slack: u32,
@@ -43,11 +45,26 @@ impl CqShared {
 
 #[repr(C)]
 pub struct CqState {
-    /// The head may move up to here with no doorbell.
-    pub quiet_until: Position,
+    /// From the head, as far as that may move with no doorbell. It is empty while there is a backlog.
+    pub quiet: Run,
     pub table: Table,
     /// A consumer count that the NIC has heard. An arming may have told it a later one.
     pub reported: u32,
     pub backlog: Backlog,
     pub tally: Option<Tally>,
+}
+
+impl CqState {
+    /// Rings if the NIC must hear of the head, and sets how far a fast poll may then go.
+    #[inline(always)]
+    pub(super) fn report(&mut self, cq: &CqShared) {
+        let (CqShared { ring, slack, .. }, head) = (cq, cq.ring.head());
+        let consumed = ring.count(head);
+        if consumed.wrapping_sub(self.reported) >= (*slack).max(1) {
+            self.reported =
+                cq.with_doorbell(|doorbell| doorbell.report(ring, *slack, !cq.stock_doorbells));
+        }
+        let quiet = slack.saturating_sub(consumed.wrapping_sub(self.reported));
+        self.quiet.aim(head, if self.backlog.is_empty() { quiet } else { 0 });
+    }
 }

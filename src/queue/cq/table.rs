@@ -78,11 +78,12 @@ impl Queue {
 }
 
 #[derive(Default)]
-#[repr(C)]
 pub struct Row {
     pub handle: Handle,
     pub queue: Queue,
     pub qp_num: u32,
+    /// For a QP that receives here and whose sends complete in another CQ, its SQ.
+    pub replies: Option<Ledger<SendEntry>>,
     pub backlog: Chain,
     /// The queue's counts as a slow poll has them, until the NIC knows of the room. For an SRQ,
     /// `sw_cons` is how many receives that poll has taken.
@@ -96,7 +97,9 @@ pub struct Row {
 #[derive(Default)]
 pub struct Table {
     qps: Vec<Row>,
+    /// By id, from the lowest that this CQ has had.
     xrc_srqs: Vec<Row>,
+    first_xrc_id: u16,
     /// It has room for every index, so that destroying a QP allocates nothing.
     free_indices: Vec<u16>,
 }
@@ -109,7 +112,7 @@ impl Table {
 
     #[inline(always)]
     pub fn xrc_srq(&self, id: u16) -> Option<&Row> {
-        self.xrc_srqs.get(usize::from(id))
+        self.xrc_srqs.get(usize::from(id.checked_sub(self.first_xrc_id)?))
     }
 
     /// The queue that a CQE of any type is about.
@@ -135,7 +138,9 @@ impl Table {
     pub fn row(&mut self, index: QueueIndex) -> Option<&mut Row> {
         match index {
             QueueIndex::Qp(index) => self.qps.get_mut(usize::from(index)),
-            QueueIndex::XrcSrq(id) => self.xrc_srqs.get_mut(usize::from(id)),
+            QueueIndex::XrcSrq(id) => {
+                self.xrc_srqs.get_mut(usize::from(id.checked_sub(self.first_xrc_id)?))
+            }
         }
     }
 
@@ -146,7 +151,7 @@ impl Table {
         let index = u16::try_from(self.qps.len());
         let index = index.map_err(|_| Error::no_memory("65536 queues on one CQ"))?;
         self.free_indices.try_reserve(self.qps.len() + 1)?;
-        lengthen(&mut self.qps, index).map(|()| index)
+        lengthen(&mut self.qps, usize::from(index) + 1).map(|()| index)
     }
 
     pub fn free_index(&mut self, index: u16) {
@@ -154,13 +159,38 @@ impl Table {
     }
 
     pub fn make_xrc_row(&mut self, id: u16) -> Result<()> {
-        lengthen(&mut self.xrc_srqs, id)
+        if self.xrc_srqs.is_empty() {
+            self.first_xrc_id = id;
+        }
+        let lower = usize::from(self.first_xrc_id.saturating_sub(id));
+        let length = (self.xrc_srqs.len() + lower)
+            .max(1 + usize::from(id.saturating_sub(self.first_xrc_id)));
+        lengthen(&mut self.xrc_srqs, length)?;
+        self.xrc_srqs.rotate_right(lower);
+        self.first_xrc_id = self.first_xrc_id.min(id);
+        Ok(())
     }
 }
 
-fn lengthen(rows: &mut Vec<Row>, last: u16) -> Result<()> {
-    let length = rows.len().max(usize::from(last) + 1);
+fn lengthen(rows: &mut Vec<Row>, length: usize) -> Result<()> {
     rows.try_reserve(length - rows.len())?;
     rows.resize_with(length, Row::default);
     Ok(())
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn xrc_rows_span_only_the_ids_in_use() {
+        let mut table = Table::default();
+        for id in [900, 903, 898] {
+            table.make_xrc_row(id).unwrap();
+            table.row(QueueIndex::XrcSrq(id)).unwrap().qp_num = id.into();
+        }
+        let numbers = (897..=904).map(|id| table.xrc_srq(id).map(|row| row.qp_num));
+        let spanned = [898, 0, 900, 0, 0, 903].map(Some);
+        assert_eq!(Vec::from_iter(numbers), [&[None], &spanned[..], &[None]].concat());
+    }
 }

@@ -4,6 +4,7 @@
 //! address. So the program gets every ring's events for its one CQ, and acknowledges them there.
 
 use std::ffi::c_int;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_core_sys::kernel::*;
 use rdma_core_sys::provider::{Command, Response};
@@ -83,6 +84,7 @@ pub unsafe fn destroy_rings(cq: Object<Cq>) -> Result<()> {
     require(!cq.rings.has_queues(), Error { errno: libc::EBUSY, reason: "the CQ is in use" })?;
     cq.rings.give_up_added(|ring| {
         let reported = raw_command::destroy_cq(context, ring.handle)?;
+        cq.events_read.fetch_sub(reported.comp_events_reported, Relaxed);
         // libibverbs waits until these counts equal the first ring's alone. They wrap.
         // SAFETY: the header is live, and its mutex guards the counts.
         unsafe {

@@ -8,7 +8,7 @@ use rdma_core_sys::verbs::*;
 
 use crate::error::Error;
 use crate::hw::lock::{Guard, Lock, Resumed};
-use crate::queue::cq::{CqState, Output};
+use crate::queue::cq::{CqState, Output, Single};
 use crate::verbs::object::Object;
 use crate::verbs::outcome::{UNKNOWN_MASK, refused};
 use crate::verbs::queues::Cq;
@@ -26,42 +26,21 @@ pub struct Current {
     wc_flags: Cell<u32>,
 }
 
-/// Room for one completion, in the CQ itself. Only the holder of the CQ's lock makes one.
-struct Shown<'a> {
-    cq: Object<'a, Cq>,
-    is_full: bool,
-}
-
-impl Output for Shown<'_> {
-    #[inline(always)]
-    fn is_full(&self) -> bool {
-        self.is_full
+/// Only the holder of the CQ's lock calls this.
+#[inline(always)]
+fn show(cq: Object<Cq>, completion: ibv_wc) {
+    let (header, current) = (cq.header(), &cq.current);
+    // SAFETY: the CQ is live, and the lock makes this the only poller, whose fields these are. Both
+    // members of the union are one integer.
+    unsafe {
+        ((*header).wr_id, (*header).status) = (completion.wr_id, completion.status);
+        current.imm_or_rkey.set(completion.__bindgen_anon_1.imm_data);
     }
-
-    #[inline(always)]
-    fn push(&mut self, completion: ibv_wc) -> bool {
-        if std::mem::replace(&mut self.is_full, true) {
-            return false;
-        }
-        let (header, current) = (self.cq.header(), &self.cq.current);
-        // SAFETY: the CQ is live, and the lock makes this the only poller, whose fields these are.
-        // Both members of the union are one integer.
-        unsafe {
-            ((*header).wr_id, (*header).status) = (completion.wr_id, completion.status);
-            current.imm_or_rkey.set(completion.__bindgen_anon_1.imm_data);
-        }
-        current.opcode.set(completion.opcode);
-        current.byte_len.set(completion.byte_len);
-        current.qp_num.set(completion.qp_num);
-        current.src_qp.set(completion.src_qp);
-        current.wc_flags.set(completion.wc_flags);
-        true
-    }
-
-    #[inline(always)]
-    fn take_back(&mut self, completions: u32) {
-        self.is_full &= completions == 0;
-    }
+    current.opcode.set(completion.opcode);
+    current.byte_len.set(completion.byte_len);
+    current.qp_num.set(completion.qp_num);
+    current.src_qp.set(completion.src_qp);
+    current.wc_flags.set(completion.wc_flags);
 }
 
 /// A CQ, as the calls after a successful `ibv_start_poll` receive it.
@@ -187,13 +166,19 @@ extern "C" fn end_poll(poll: OpenPoll) {
 /// Shows the next completion, if there is one and that needs no call.
 #[inline(always)]
 fn try_advance(cq: Object<Cq>, state: &mut CqState) -> bool {
-    let mut shown = Shown { cq, is_full: false };
+    let mut shown = Single::new(
+        #[inline(always)]
+        |completion| show(cq, completion),
+    );
     cq.rings.first.queue.start_poll(state, &mut shown);
-    shown.is_full
+    shown.is_full()
 }
 
 fn advance(cq: Object<Cq>, state: &mut CqState) -> c_int {
-    let mut shown = Shown { cq, is_full: false };
+    let mut shown = Single::new(
+        #[inline(always)]
+        |completion| show(cq, completion),
+    );
     cq.rings.poll(Some(state), &mut shown);
-    if shown.is_full { 0 } else { libc::ENOENT }
+    if shown.is_full() { 0 } else { libc::ENOENT }
 }

@@ -24,7 +24,7 @@ pub struct Arming {
     has_spare_events: bool,
     /// A replay of the record armed the NIC for an event that was not owed.
     was_armed_by_kernel: bool,
-    /// The provider may arm once more, when the program reads its first event.
+    /// The provider may arm once more, if the event that the program reads finds the CQ empty.
     may_arm_again: bool,
 }
 
@@ -53,8 +53,8 @@ impl Arming {
     }
 
     pub fn hear(&mut self, flags: u8, stock_doorbells: bool) {
-        if std::mem::take(&mut self.may_arm_again) && flags == ANY {
-            (self.repeated, self.is_evidence, self.has_spare_events) = (ANY, false, true);
+        if std::mem::take(&mut self.may_arm_again) && flags != 0 {
+            (self.repeated, self.is_evidence, self.has_spare_events) = (flags, false, true);
         }
         let is_spent = flags == 0 && self.is_evidence && !stock_doorbells;
         assert!(flags == self.repeated || is_spent, "a doorbell has the flags {flags:#x}");
@@ -74,7 +74,7 @@ impl Arming {
     /// False if there is none.
     pub fn read_event(&mut self) -> bool {
         let Some(unread) = self.unread.checked_sub(1) else { return false };
-        self.may_arm_again = !self.is_sleeper && self.repeated == ANY;
+        self.may_arm_again = self.repeated != 0;
         (self.unread, self.repeated, self.is_sleeper) = (unread, 0, true);
         true
     }

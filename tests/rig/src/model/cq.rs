@@ -86,6 +86,8 @@ impl ModelCq {
     pub fn event(&mut self) {
         if self.arming.read_event() {
             self.real.event();
+            let is_armed_again = self.real.bell.register.all()[2] != 0;
+            assert!(!is_armed_again || self.real.object.body().rings.is_empty());
         }
     }
 

@@ -47,16 +47,16 @@ fn a_poll_finds_a_waiting_completion_during_a_resize() {
     });
 }
 
-/// Runs `control` on a QP while this thread posts a batch of `requests` on it.
+/// Runs `control` on a QP while this thread completes a batch of `requests` on it.
 fn batch_during(settings: Settings, requests: u64, control: fn(&Qp)) -> (Arc<Qp>, Result<(), i32>) {
     let spec = QpSpec { number: 1, depth: 4, signal_all: true };
     let qp = Arc::new(Qp::new(settings, spec, &new_cq(), Receiver::None));
     // Three sends of the old connection.
     (0..3).for_each(|id| assert!(requests > 1 || send(&qp, id)));
-    let theirs = qp.clone();
-    let controller = spawn(move || control(&theirs));
     qp.start_batch();
     (1..=requests).for_each(|id| qp.add_to_batch(&Send { id, ..Send::default() }));
+    let theirs = qp.clone();
+    let controller = spawn(move || control(&theirs));
     let outcome = qp.end_batch(false);
     controller.join().unwrap();
     (qp, outcome)

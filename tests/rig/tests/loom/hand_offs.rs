@@ -3,7 +3,7 @@
 use crate::*;
 
 /// A queue of one, so that the second request reuses the first one's entry.
-fn hand_over_twice(kind: CqeType, post: fn(&Qp, u64) -> bool, bell: fn(&Qp) -> Memory) {
+fn hand_over_twice(kind: CqeType, post: fn(&Qp, u64) -> bool, is_heard: fn(&Qp) -> bool) {
     let cq = new_cq();
     let qp = Arc::new(new_qp(1, 1, &cq, Receiver::Own(&cq)));
     let theirs = qp.clone();
@@ -15,7 +15,7 @@ fn hand_over_twice(kind: CqeType, post: fn(&Qp, u64) -> bool, bell: fn(&Qp) -> M
         }
     });
     for count in 1..=2 {
-        while bell(&qp).take().is_none() {
+        while !is_heard(&qp) {
             yield_now();
         }
         cq.write(u32::from(count) - 1, cqe(kind, &qp, count));
@@ -26,12 +26,15 @@ fn hand_over_twice(kind: CqeType, post: fn(&Qp, u64) -> bool, bell: fn(&Qp) -> M
 
 #[test]
 fn a_send_is_known_to_the_poller_before_the_nic() {
-    model(|| hand_over_twice(CqeType::Requester, send, |qp| qp.window));
+    let is_heard = |qp: &Qp| qp.window.take().or(qp.send_bell.register.take()).is_some();
+    model(move || hand_over_twice(CqeType::Requester, send, is_heard));
 }
 
 #[test]
 fn a_receive_is_known_to_the_poller_before_the_nic() {
-    model(|| hand_over_twice(CqeType::Rq, receive, |qp| qp.receive.unwrap().1.register));
+    model(|| {
+        hand_over_twice(CqeType::Rq, receive, |qp| qp.receive.unwrap().1.register.take().is_some())
+    });
 }
 
 #[test]

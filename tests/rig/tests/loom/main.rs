@@ -9,7 +9,7 @@ mod look_ahead;
 use std::sync::Arc;
 
 use loom::thread::{Builder, JoinHandle, yield_now};
-use qedr_rig::device::{Cq, Memory, Qp, QpSpec, Receiver, Settings, Srq};
+use qedr_rig::device::{Cq, Qp, QpSpec, Receiver, Settings, Srq};
 use qedr_rig::request::{Receive, Send};
 use qedr_rig::wire::{Cqe, CqeType};
 
