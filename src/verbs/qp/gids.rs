@@ -25,8 +25,15 @@ struct Table {
     /// The address of its `ibv_device`.
     device: usize,
     expiry: Instant,
-    /// Zeros after those in use.
-    gids: [Gid; TABLE_LENGTH],
+    /// On the heap, as the caller's stack may be small.
+    entries: Vec<ibv_gid_entry>,
+}
+
+impl Table {
+    fn contains(&self, gid: &Gid) -> bool {
+        // SAFETY: both members of the union are plain bytes.
+        self.entries.iter().any(|entry| unsafe { entry.gid.raw } == *gid)
+    }
 }
 
 /// The index and the GID of each entry in use, each read only when it is asked for.
@@ -60,26 +67,30 @@ fn is_in_table(context: OpenContext, gid: &Gid) -> Option<bool> {
         && let Some(table) =
             recent.iter().flatten().find(|it| it.device == device && it.expiry > now)
     {
-        return Some(table.gids.contains(gid));
+        return Some(table.contains(gid));
     }
-    let gids = read_table(context)?;
-    let expiry = now + now.elapsed() * TRUSTED_FOR;
+    let mut entries = Vec::new();
+    if entries.try_reserve_exact(TABLE_LENGTH).is_err() {
+        // Which only rules out EDPM.
+        return Some(true);
+    }
+    entries.resize(TABLE_LENGTH, ibv_gid_entry::default());
+    let count = read_table(context, &mut entries)?;
+    entries.truncate(count);
+    let table = Table { device, expiry: now + now.elapsed() * TRUSTED_FOR, entries };
+    let is_there = table.contains(gid);
     if let Ok(mut recent) = RECENT.try_lock() {
         let oldest =
             recent.iter_mut().min_by_key(|slot| slot.as_ref().map(|table| table.expiry))?;
-        *oldest = Some(Table { device, expiry, gids });
+        *oldest = Some(table);
     }
-    Some(gids.contains(gid))
+    Some(is_there)
 }
 
 /// An old kernel's table cannot be read if it names an interface of another network namespace.
-fn read_table(context: OpenContext) -> Option<[Gid; TABLE_LENGTH]> {
+fn read_table(context: OpenContext, entries: &mut [ibv_gid_entry]) -> Option<usize> {
     let (query, size) =
         (library().ok()?.functions._ibv_query_gid_table, size_of::<ibv_gid_entry>());
-    let mut entries = [ibv_gid_entry::default(); TABLE_LENGTH];
-    // SAFETY: the context is open, the entries come with their count, and a GID is plain bytes.
-    unsafe {
-        let count = query(context.raw(), entries.as_mut_ptr(), TABLE_LENGTH, 0, size);
-        (count >= 0).then(|| entries.map(|entry| entry.gid.raw))
-    }
+    // SAFETY: the context is open, and the entries come with their count.
+    unsafe { query(context.raw(), entries.as_mut_ptr(), entries.len(), 0, size) }.try_into().ok()
 }
