@@ -88,7 +88,13 @@ fn settings(options: &Options) -> Result<Settings> {
     let Options { device, quirks, faults, .. } = options;
     ensure!(!device.inert, "--inert needs --emulate, where the program can reach the NIC's rings");
     let is_of_card = |limit: &&_| {
-        matches!(limit, KernelLimit::NoDpm | KernelLimit::NoAtomics | KernelLimit::KeepsQpNumbers)
+        matches!(
+            limit,
+            KernelLimit::NoDpm
+                | KernelLimit::NoAtomics
+                | KernelLimit::KeepsQpNumbers
+                | KernelLimit::LateQpNumbers
+        )
     };
     if let Some(limit) = device.kernel.iter().find(|limit| !is_of_card(limit)) {
         let name = limit.to_possible_value().map(|value| value.get_name().to_owned());

@@ -25,6 +25,8 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     "console=ttyS0 loglevel=5 printk.time=0 oops=panic panic=-1 reboot=t",
     // A busy host may leave the guest's CPU standing for any time.
     "no_timer_check tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
+    // This machine has no MTRRs, and Linux then refuses to fork a process that has a doorbell page.
+    "nopat",
     // These only cost time in a guest that has one user.
     "mitigations=off cryptomgr.notests nokaslr init_on_alloc=0 audit=0",
     // It also keeps from `init` any of the above that the kernel does not know.
