@@ -10,14 +10,14 @@ use crate::support::*;
 
 /// Each is about a tenth over the count, which varies a little with the compiler and the CPU.
 const LIMITS: [(&str, f64); loops::MAIN] = [
-    ("rpc-signalled", 840.0),
-    ("rpc-unsignalled", 1150.0),
-    ("rpc-two-cqs", 1260.0),
-    ("server", 1150.0),
-    ("writes-unsignalled", 680.0),
-    ("writes-signalled", 840.0),
-    ("reads", 800.0),
-    ("stream", 380.0),
+    ("rpc-signalled", 600.0),
+    ("rpc-unsignalled", 600.0),
+    ("rpc-two-cqs", 690.0),
+    ("server", 600.0),
+    ("writes-unsignalled", 375.0),
+    ("writes-signalled", 385.0),
+    ("reads", 400.0),
+    ("stream", 240.0),
 ];
 
 #[test]
