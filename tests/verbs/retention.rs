@@ -1,6 +1,6 @@
 //! A control verb finishes its own work, whatever the CQ's poller is doing.
 
-use std::sync::mpsc;
+use std::sync::{Mutex, mpsc};
 use std::thread;
 
 use crate::leaks::{assert_no_leak, measurable};
@@ -13,8 +13,10 @@ fn while_the_poller_sleeps(
     meanwhile: impl FnOnce(&Network, &Cq, &mut CqRing),
 ) {
     let network = &Network::new();
-    let ((hand_over, handed), (wake, woken)) = (mpsc::channel(), mpsc::channel::<()>());
+    // Waiting on a channel would allocate, at a time when the heap is being measured.
+    let ((hand_over, handed), asleep) = (mpsc::channel(), &Mutex::new(()));
     thread::scope(|scope| {
+        let _until_the_end = asleep.lock();
         scope.spawn(move || {
             let cq = create_cq(&network.near);
             let (qp, mut ring) = (network.connect_to_nowhere(&QpConfig::rc(&cq)), CqRing::of(&cq));
@@ -23,9 +25,9 @@ fn while_the_poller_sleeps(
             let mut open = Some(OpenPoll::start(&cq));
             open.take_if(|_| !leaves_poll_open);
             hand_over.send((cq, ring)).unwrap();
-            _ = woken.recv();
+            drop(asleep.lock());
         });
-        let (_until_the_end, (cq, mut ring)) = (wake, handed.recv().unwrap());
+        let (cq, mut ring) = handed.recv().unwrap();
         meanwhile(network, &cq, &mut ring);
     });
 }
