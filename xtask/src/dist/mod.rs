@@ -50,6 +50,8 @@ fn stage(sh: &Shell, release: &Path, prefix: &Path) -> Result<()> {
     cmd!(sh, "{command} package-files {prefix}").quiet().run()?;
     cmd!(sh, "gzip -9nr {prefix}/share/man").quiet().run()?;
     sh.create_dir(&documents)?;
-    cmd!(sh, "cp -r README.md docs LICENSE-APACHE LICENSE-MIT {documents}").quiet().run()?;
+    cmd!(sh, "cp -r README.md CHANGELOG.md docs LICENSE-APACHE LICENSE-MIT {documents}")
+        .quiet()
+        .run()?;
     Ok(cmd!(sh, "chmod -R u=rwX,go=rX {prefix}").quiet().run()?)
 }
