@@ -121,10 +121,13 @@ fn await_acknowledgements(cq: Object<Cq>) {
         return;
     }
     let header = cq.public();
+    // A program that reads the channel itself acknowledges events that we never heard of.
+    let is_behind =
+        |acknowledged| cq.events_read.load(Relaxed).wrapping_sub(acknowledged).cast_signed() > 0;
     // SAFETY: the header is live, its mutex guards the count, and nothing here has to be dropped.
     unsafe {
         libc::pthread_mutex_lock(&raw mut (*header).mutex);
-        while (*header).comp_events_completed != cq.events_read.load(Relaxed) {
+        while is_behind((*header).comp_events_completed) {
             cancellation::pthread_cond_wait(&raw mut (*header).cond, &raw mut (*header).mutex);
         }
         libc::pthread_mutex_unlock(&raw mut (*header).mutex);
