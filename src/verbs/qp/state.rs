@@ -53,6 +53,8 @@ pub struct State {
     has_requester: bool,
     /// We have made it its own peer, and the program has not given it another since.
     faces_itself: bool,
+    /// This handle gave the target the flags [`WAITING_TARGET`], and has seen no change since.
+    has_marked: bool,
     /// When the kernel's RESET freed its number, if we have not taken that back.
     lost_number_at: Option<Instant>,
 }
@@ -66,6 +68,7 @@ impl State {
             access: 0,
             has_requester: false,
             faces_itself: false,
+            has_marked: false,
             lost_number_at: None,
         }
     }
@@ -94,6 +97,10 @@ impl State {
         let is_target = qp_type == IBV_QPT_XRC_RECV;
         if is_target {
             self.query(qp, &mut ibv_qp_attr::default())?;
+            // Another handle may have asked for the very flags that stand for RESET.
+            if self.kernel == IBV_QPS_INIT && !self.has_marked {
+                self.program = IBV_QPS_INIT;
+            }
         }
         // An XRC QP is only one half, and the kernel ignores the other half's attributes.
         let heeded = match qp_type {
@@ -172,6 +179,7 @@ impl State {
         match self.kernel {
             IBV_QPS_INIT if qp.origin().qp_type == IBV_QPT_XRC_RECV => {
                 qp.move_to_init(WAITING_TARGET)?;
+                self.has_marked = true;
             }
             IBV_QPS_RESET | IBV_QPS_INIT | IBV_QPS_ERR => {}
             // Linux frees a sender's number only if it has had a requester.
@@ -263,7 +271,7 @@ impl State {
     fn park(&mut self, qp: KernelQp) -> Result<()> {
         let is_target = qp.origin().qp_type == IBV_QPT_XRC_RECV;
         qp.move_to_init(if is_target { WAITING_TARGET } else { self.access })?;
-        self.kernel = IBV_QPS_INIT;
+        (self.kernel, self.has_marked) = (IBV_QPS_INIT, is_target);
         Ok(())
     }
 
@@ -278,6 +286,7 @@ impl State {
     /// Any process that has opened an XRC target may have changed it.
     fn follow_target(&mut self, seen: &ibv_qp_attr) {
         let is_marked = seen.qp_access_flags & REMOTE_ACCESS == WAITING_TARGET;
+        self.has_marked &= is_marked && seen.qp_state == IBV_QPS_INIT;
         let stands_for_reset = match seen.qp_state {
             IBV_QPS_INIT => is_marked && self.access != WAITING_TARGET,
             IBV_QPS_ERR => self.program == IBV_QPS_RESET && self.kernel == IBV_QPS_ERR,
