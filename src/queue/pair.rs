@@ -110,12 +110,15 @@ impl QueuePair {
         let mut control = self.control();
         // The kernel's RESET is put off, and until then the QP is in the kernel's ERR.
         let is_live = matches!(control.state, IBV_QPS_RTR | IBV_QPS_RTS | IBV_QPS_SQD);
-        if is_live && change.state == Some(IBV_QPS_RESET) {
-            let busy =
-                control.counted.iter().flatten().filter(|(_, queue)| queue.has_outstanding());
-            busy.for_each(|(binding, _)| binding.expect_hidden_flush());
+        let flushes = is_live && change.state == Some(IBV_QPS_RESET);
+        let flushed = || control.counted.iter().flatten().filter(|_| flushes);
+        for (binding, queue) in flushed() {
+            if queue.has_outstanding() {
+                binding.expect_hidden_flush();
+            }
+            binding.hide_flush(true);
         }
-        kernel()?;
+        kernel().inspect_err(|_| flushed().for_each(|(binding, _)| binding.hide_flush(false)))?;
         if let Some(is_loopback) = change.is_loopback {
             self.send.seize().sender.set_loopback(is_loopback);
         }

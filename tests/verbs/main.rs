@@ -17,6 +17,7 @@ mod fork;
 mod green_threads;
 mod growth;
 mod habits;
+mod hand_offs;
 mod injected_faults;
 mod instructions;
 mod interleaving;

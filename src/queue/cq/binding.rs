@@ -76,6 +76,7 @@ impl CqBinding {
         if let Some(row) = self.cq.state.seize().table.row(self.index) {
             (row.handle, row.qp_num, row.queue) = (self.handle, qp_num, queue);
             (row.replies, row.witness) = (self.replies.clone(), Default::default());
+            row.hides_flush = false;
         }
     }
 
@@ -84,6 +85,17 @@ impl CqBinding {
     pub fn expect_hidden_flush(&self) {
         self.cq.shared.with_doorbell(|doorbell| doorbell.arming.expect_hidden_cqes());
         let _ = sweep(&self.cq);
+    }
+
+    /// Whether polls drop the queue's flush CQEs. Another thread may poll before `detach`.
+    pub fn hide_flush(&self, hides: bool) {
+        self.cq
+            .state
+            .seize()
+            .table
+            .row(self.index)
+            .into_iter()
+            .for_each(|row| row.hides_flush = hides);
     }
 
     /// From now on CQEs complete nothing, and those so far give the CQ their slots back.

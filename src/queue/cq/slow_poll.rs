@@ -1,6 +1,9 @@
 //! The general way to consume CQEs: errors, strays, the backlog, and any that need a doorbell.
 
-use qedr_hsi::RdmaCqeResponder;
+use qedr_hsi::{
+    RdmaCqeRequester, RdmaCqeRequesterStatusEnum as SendStatus, RdmaCqeResponder,
+    RdmaCqeResponderStatusEnum as ReceiveStatus,
+};
 use zerocopy::transmute;
 
 use super::arming::Status;
@@ -91,6 +94,9 @@ impl<'a> SlowPoll<'a> {
     fn decode<const ANY: bool>(&mut self, cqe: Cqe, output: &mut dyn Output) -> bool {
         let output = &mut Counted(output, &mut self.state.tally);
         let Some((index, row)) = self.state.table.find(cqe) else { return true };
+        if row.hides_flush && is_flush(cqe, &row.queue) {
+            return true;
+        }
         if !std::mem::replace(&mut row.is_withheld, true) {
             row.withheld.copy_from(counts(&row.queue).map_or(&Polled::default(), |it| &it.polled));
             row.next_withheld = self.withheld.replace(index);
@@ -136,6 +142,14 @@ fn counts(queue: &Queue) -> Option<&Counts> {
         Queue::Send(ledger) => Some(ledger),
         Queue::Receive(ledger) => Some(ledger),
         Queue::Srq(_) | Queue::LeavingSrq(_) | Queue::None => None,
+    }
+}
+
+fn is_flush(cqe: Cqe, queue: &Queue) -> bool {
+    let (sent, received): (RdmaCqeRequester, RdmaCqeResponder) = (transmute!(cqe), transmute!(cqe));
+    match queue {
+        Queue::Send(_) => sent.status == SendStatus::WORK_REQUEST_FLUSHED_ERR,
+        _ => received.status == ReceiveStatus::WORK_REQUEST_FLUSHED_ERR,
     }
 }
 

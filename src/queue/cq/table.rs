@@ -84,6 +84,8 @@ pub struct Row {
     pub qp_num: u32,
     /// For a QP that receives here and whose sends complete in another CQ, its SQ.
     pub replies: Option<Ledger<SendEntry>>,
+    /// The queue is being reset, and a poll must not show the flush that this causes.
+    pub hides_flush: bool,
     pub backlog: Chain,
     /// The queue's counts as a slow poll has them, until the NIC knows of the room. For an SRQ,
     /// `sw_cons` is how many receives that poll has taken.

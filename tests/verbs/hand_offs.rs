@@ -1,0 +1,80 @@
+//! What a control verb leaves for other threads, and other handles, to see.
+
+use std::time::{Duration, Instant};
+
+use crate::support::*;
+
+#[test]
+fn a_poll_during_a_reset_sees_no_flush() {
+    ours().test(|| {
+        let network = Network::new();
+        let cq = network.near.context.create_cq(64).unwrap();
+        for_each_hold(23, |hold| {
+            let (near, silent) =
+                (network.near.pd.create_qp(&QpConfig::rc(&cq)).unwrap(), network.far_qp());
+            near.connect(&silent.endpoint(&network.link).unwrap(), &network.link).unwrap();
+            near.post_recv(&network.receives([1])).unwrap();
+            near.post_send(&[network.send(2)]).unwrap();
+            let poll_for_a_while = || {
+                let (start, mut seen) = (Instant::now(), vec![]);
+                while start.elapsed() < Duration::from_millis(1) {
+                    seen.extend(poll(&cq, 4));
+                }
+                seen
+            };
+            let ((), seen) = hold.race(|| near.move_to(IBV_QPS_RESET).unwrap(), poll_for_a_while);
+            assert_eq!(statuses(&seen), [], "{hold}");
+        });
+    });
+}
+
+#[test]
+fn a_qp_that_was_reset_reports_its_next_flush() {
+    ours().test(|| {
+        let pair = Pair::new();
+        let Pair { a, b, .. } = &pair;
+        a.post_recv(&a.receives([1])).unwrap();
+        [a, b].iter().for_each(|end| end.qp.move_to(IBV_QPS_RESET).unwrap());
+        pair.connect();
+        a.post_recv(&a.receives([2])).unwrap();
+        a.qp.move_to(IBV_QPS_ERR).unwrap();
+        assert_eq!(statuses(&take(&a.recv_cq, 1)), [(2, IBV_WC_WR_FLUSH_ERR)]);
+    });
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_cq_is_destroyed_after_an_event_that_the_program_read_from_the_channel_itself() {
+    on_both(&[], || {
+        let pair = Pair::new();
+        let End { send_cq, channel, qp, .. } = &pair.a;
+        send_cq.arm(false).unwrap();
+        qp.post_send(&pair.writes([1])).unwrap();
+        let mut event = [0_u8; 8];
+        // SAFETY: the channel and the CQ are live, and the buffer has room for what is read.
+        unsafe {
+            wait_until(|| libc::read((*channel.raw()).fd, event.as_mut_ptr().cast(), 8) == 8);
+            (library().unwrap().ibv_ack_cq_events)(send_cq.raw(), 1);
+        }
+        let destroyer = std::thread::spawn(|| drop(pair));
+        wait_until(|| destroyer.is_finished());
+    });
+}
+
+#[test]
+fn another_handle_connects_an_xrc_target_whatever_its_access() {
+    ours().test(|| {
+        let [a, b] = Host::both();
+        let sender = a.end(&Setup::of(Transport::Xrc), false);
+        let xrcd = b.context.open_xrcd(None).unwrap();
+        for access in (0..8).map(|remote| remote * IBV_ACCESS_REMOTE_WRITE) {
+            let link = Link { access, ..Link::default() };
+            let (target, peer) = (xrcd.create_qp().unwrap(), sender.qp.endpoint(&link).unwrap());
+            let opened = xrcd.open_qp(target.number()).unwrap();
+            assert_eq!(code(target.to_rtr(&peer, &link)), libc::EINVAL);
+            target.to_init(&link).unwrap();
+            opened.to_rtr(&peer, &link).unwrap();
+            assert_eq!(target.state().unwrap(), IBV_QPS_RTR, "access {access}");
+        }
+    });
+}
