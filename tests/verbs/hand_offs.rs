@@ -78,3 +78,29 @@ fn another_handle_connects_an_xrc_target_whatever_its_access() {
         }
     });
 }
+
+#[test]
+fn a_destroyed_qps_added_signal_does_not_use_up_an_arming() {
+    ours().test(|| {
+        let network = Network::new();
+        let channel = network.near.context.create_channel().unwrap();
+        let cq = network.near.context.create_cq_on(256, Some(&channel)).unwrap();
+        let [leaving, staying] = [(); 2].map(|()| network.connect(&QpConfig::rc(&cq)));
+        // A CQ with a channel gets no added signal until a QP's 64th send.
+        leaving.near.post_send(&network.writes(0..64)).unwrap();
+        take(&cq, 64);
+        let cqes = counters().cqes;
+        leaving.near.post_send(&[network.send(1).unsignalled()]).unwrap();
+        cq.arm(false).unwrap();
+        network.expect(&leaving.far, 1);
+        // The peer's receive, and the added signal.
+        wait_until(|| counters().cqes == cqes + 2);
+        drop(leaving);
+        channel.event(A_MOMENT).unwrap();
+        assert_eq!(poll(&cq, 4), []);
+
+        staying.near.post_send(&network.writes([2])).unwrap();
+        assert!(channel.event(PATIENCE).unwrap().is_some());
+        assert_eq!(ids(&take(&cq, 1)), [2]);
+    });
+}

@@ -55,7 +55,7 @@ pub struct Arming {
     unanswered: u32,
     /// The program has read an event. It sleeps on this CQ, so an added signal would wake it.
     is_sleeper: bool,
-    /// The CQ has had CQEs that the program never sees, other than those of added signals.
+    /// The CQ has had CQEs that the program never sees, other than live queues' added signals.
     has_hidden_cqes: bool,
 }
 

@@ -108,6 +108,10 @@ impl LookAhead {
 
 impl Drop for LookAhead {
     fn drop(&mut self) {
+        // An added signal may have raised an event that the program has yet to read.
+        if self.allowance > 0 {
+            self.cq.shared.with_doorbell(|doorbell| doorbell.arming.expect_hidden_cqes());
+        }
         self.cq.shared.credits.give_back(self.allowance);
     }
 }
