@@ -194,7 +194,7 @@ fn print_teardown(qedr_rs: &Path) -> Result<()> {
 fn print_memory(qedr_rs: &Path) -> Result<()> {
     let mut workers = start(qedr_rs, &[STOCK, OURS])?;
     let mut questions = vec![("Context".to_owned(), Question::ContextBytes)];
-    // The worst depths: our ledgers double at 257, and at 368 the spare slots add a fourth page to a CQ.
+    // The worst depths: our ledgers double at 257, and at 368 stock's CQ just fills its pages.
     let qp = |depth| (format!("QP, depth {depth}"), Question::QpBytes { depth });
     let cq = |depth| (format!("CQ, depth {depth}"), Question::CqBytes { depth });
     questions.extend([256, 257, 4096].map(qp).into_iter().chain([256, 368, 4096].map(cq)));

@@ -28,14 +28,14 @@ pub struct KernelState(Option<Mutex<State>>);
 
 impl KernelState {
     /// Runs `command`, which creates a QP in `header`, perhaps more than once. If this fails, there
-    /// is no QP. `xrcd` is the domain of an XRC target, or else NULL.
+    /// is no QP.
     ///
     /// # Safety
     /// `command` does so each time that it succeeds.
     pub unsafe fn create(
         context: OpenContext,
         header: *mut ibv_qp,
-        xrcd: *mut ibv_xrcd,
+        is_xrc_target: bool,
         mut command: impl FnMut() -> Result<()>,
     ) -> Result<Self> {
         if context.iwarp {
@@ -43,7 +43,7 @@ impl KernelState {
         }
         // SAFETY: the caller vouches for the command, and has yet to hand the QP out.
         unsafe {
-            number::create(header, !xrcd.is_null(), command)?;
+            number::create(header, is_xrc_target, command)?;
             let mut state = State::created();
             let adopted = state.adopt(KernelQp::from_raw(header));
             let state = Self(Some(Mutex::new(state)));
@@ -54,9 +54,8 @@ impl KernelState {
         }
     }
 
-    /// # Safety
-    /// It is for an XRC target that was opened.
-    pub unsafe fn opened(_xrcd: *mut ibv_xrcd) -> Self {
+    /// For an XRC target that was opened.
+    pub fn opened() -> Self {
         Self(Some(Mutex::new(State::opened())))
     }
 

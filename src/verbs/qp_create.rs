@@ -1,7 +1,6 @@
 //! Creating and opening QPs.
 
 use std::ffi::c_int;
-use std::ptr::null_mut;
 
 use qedr_hsi::{ELEMENT_BYTES, MAX_SGES, MAX_SQ_WQE_ELEMENTS, RING_PAGE_BYTES};
 use rdma_core_sys::kernel::*;
@@ -123,7 +122,7 @@ unsafe fn create(
             KernelState::create(
                 context,
                 blank.public(),
-                wanted.xrcd,
+                true,
                 || command!(ibv_cmd_create_qp_ex(raw, blank.raw_header(), &mut wanted; command, response)),
             )?
         };
@@ -151,7 +150,7 @@ unsafe fn create(
     let (header, public) = (blank.raw_header(), blank.public());
     // SAFETY: the plan has checked the objects. The header is blank, and has the mask inside it.
     let kernel = unsafe {
-        let kernel = KernelState::create(context, public, null_mut(), || {
+        let kernel = KernelState::create(context, public, false, || {
             command!(ibv_cmd_create_qp_ex(raw, header, &mut told; command, response))?;
             ((*public).send_cq, (*public).recv_cq) = (wanted.send_cq, wanted.recv_cq);
             Ok(())
@@ -341,11 +340,10 @@ pub unsafe extern "C" fn open_qp(
         let mut command = Command::<ib_uverbs_open_qp>::default();
         let mut response = ib_uverbs_create_qp_resp::default();
         // SAFETY: the caller vouches for the domain, and the header is blank and has that size.
-        let kernel = unsafe {
+        unsafe {
             Object::<Xrcd>::named(wanted.xrcd, raw)?;
             command!(ibv_cmd_open_qp(raw, blank.raw_header(), size, wanted; command, response))?;
-            KernelState::opened(wanted.xrcd)
-        };
-        Ok(without_queues(blank, kernel))
+        }
+        Ok(without_queues(blank, KernelState::opened()))
     })
 }

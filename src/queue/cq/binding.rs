@@ -89,13 +89,9 @@ impl CqBinding {
 
     /// Whether polls drop the queue's flush CQEs. Another thread may poll before `detach`.
     pub fn hide_flush(&self, hides: bool) {
-        self.cq
-            .state
-            .seize()
-            .table
-            .row(self.index)
-            .into_iter()
-            .for_each(|row| row.hides_flush = hides);
+        if let Some(row) = self.cq.state.seize().table.row(self.index) {
+            row.hides_flush = hides;
+        }
     }
 
     /// From now on CQEs complete nothing, and those so far give the CQ their slots back.
