@@ -14,6 +14,7 @@ mod entry_points;
 mod events;
 mod fences;
 mod fork;
+mod full_cq;
 mod green_threads;
 mod growth;
 mod habits;

@@ -96,3 +96,43 @@ fn a_server_that_tells_64_clients_wakes_once_for_each_message() {
         }
     });
 }
+
+/// The one way for an added signal to show: it was under way when the CQ was first armed.
+#[test]
+fn a_completion_raises_an_event_after_an_added_signal_raised_an_empty_one() {
+    ours().test(|| {
+        let sleeper = Sleeper::new();
+        let (network, clients) = (&sleeper.network, [(); 2].map(|()| sleeper.connect()));
+        for Connection { near, .. } in &clients {
+            for _ in 0..64 {
+                near.post_send(&network.writes([0])).unwrap();
+                take(&sleeper.cq, 1);
+            }
+            near.post_send(&[network.send(1).unsignalled()]).unwrap();
+        }
+        sleeper.cq.arm(false).unwrap();
+        for Connection { far, .. } in &clients {
+            network.expect(far, 1);
+            assert_eq!(sleeper.wake(), [0_u64; 0]);
+        }
+        clients[0].near.post_send(&network.writes([2])).unwrap();
+        assert_eq!(sleeper.wake(), [2]);
+    });
+}
+
+#[test]
+fn a_completion_raises_an_event_after_a_reset_flushed_another_qp() {
+    ours().test(|| {
+        let sleeper = Sleeper::new();
+        let (network, [kept, reset]) = (&sleeper.network, [(); 2].map(|()| sleeper.connect()));
+        reset.near.post_recv(&network.receives([1])).unwrap();
+        sleeper.cq.arm(false).unwrap();
+        reset.near.move_to(IBV_QPS_RESET).unwrap();
+        // The flush's CQE raises the event, as on stock, but the program never sees it.
+        assert_eq!(sleeper.wake(), [0_u64; 0]);
+        kept.near.post_send(&network.writes([2])).unwrap();
+        // A flush of several CQEs may raise more than one.
+        let mut wakes = std::iter::repeat_with(|| sleeper.wake());
+        assert_eq!(wakes.find(|ids| !ids.is_empty()), Some(vec![2]));
+    });
+}

@@ -18,3 +18,11 @@ fn a_device_opens_after_the_provider_was_loaded_and_unloaded() {
     let (program, provider) = (compile("unload.c"), release_directory().join("libqedr_rs.so"));
     _ = ours().run([&*program, &provider]).passed();
 }
+
+#[test]
+fn a_thread_can_be_cancelled_while_it_waits_to_destroy_a_cq() {
+    let program = compile("cancel_wait.c");
+    for provider in Provider::BOTH {
+        _ = on(provider).run([&program]).passed();
+    }
+}

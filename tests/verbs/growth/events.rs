@@ -77,6 +77,22 @@ fn an_arming_covers_a_ring_that_is_added_later() {
 }
 
 #[test]
+fn an_arming_that_races_the_growth_covers_the_new_ring() {
+    uncounted(ours()).test(|| {
+        let network = Network::new();
+        let context = &network.near.context;
+        for_each_hold(3, |hold| {
+            let channel = context.create_channel().unwrap();
+            let cq = context.create_cq_on(STEP, Some(&channel)).unwrap();
+            hold.race(|| cq.arm(false).unwrap(), || cq.resize(4 * STEP).unwrap());
+            let connection = network.connect(&QpConfig::rc(&cq));
+            connection.near.post_send(&network.writes([1])).unwrap();
+            assert_eq!(channel.event(PATIENCE).unwrap(), Some(cq.raw()), "{hold}");
+        });
+    });
+}
+
+#[test]
 fn a_sleeper_gets_no_added_signal_in_any_ring() {
     ours().test(|| {
         let mut grower = Grower::new(STEP, false);
