@@ -11,7 +11,7 @@ use crate::packages;
 
 const CARGO_FUZZ: &str = "cargo-fuzz@^0.13";
 const DECODER: &[&str] =
-    &["src/queue/cq/decode.rs", "src/queue/cq/poll.rs", "src/queue/cq/poll_one.rs"];
+    &["src/queue/cq/completion.rs", "src/queue/cq/decode.rs", "src/queue/cq/fast_poll.rs"];
 
 #[derive(clap::Args, Default)]
 pub struct Options {

@@ -22,100 +22,165 @@ pub struct Mutant {
 
 pub const MUTANTS: &[Mutant] = &[
     Mutant {
-        bug: "a slot is given back before the NIC knows that the CQ has room",
-        suites: &[Model, Fuzzer, Loom],
-        // The doorbell waits for the end of the poll.
+        bug: "a batch outlives a RESET that races it",
+        suites: &[Loom],
+        edits: &[["src/queue/pair.rs", "poster.lose_batch();", ""]],
+    },
+    Mutant {
+        bug: "a batch goes on while a RESET that races it has the queue",
+        suites: &[Loom],
+        edits: &[[
+            "src/hw/lock.rs",
+            "self.control.load(Acquire) != 0",
+            "self.control.load(Acquire) & NO_MEMBARRIER != 0",
+        ]],
+    },
+    Mutant {
+        bug: "an XRC SRQ gets the CQEs of one whose destruction races it for the id",
+        suites: &[Loom],
+        edits: &[[
+            "src/queue/cq/binding.rs",
+            "binding.has_stale_cqes = close(cq, &mut state, binding.index).is_some();",
+            "",
+        ]],
+    },
+    Mutant {
+        bug: "an XRC SRQ loses its row to one whose destruction races it for the id",
+        suites: &[Loom],
+        edits: &[[
+            "src/queue/cq/binding.rs",
+            "QueueIndex::XrcSrq(id) => is_own(id)",
+            "QueueIndex::XrcSrq(id) => is_own(id) || true",
+        ]],
+    },
+    Mutant {
+        bug: "an SRQ loses room when a QP's destruction races a poll",
+        suites: &[Loom],
+        edits: &[["src/queue/cq/binding.rs", "row.queue = Queue::LeavingSrq(srq.clone());", ""]],
+    },
+    Mutant {
+        bug: "a poll that races an arming has no fence before it counts the older requests",
+        suites: &[Loom],
+        // Either of the two is enough, as each doorbell has fences of its own.
         edits: &[
-            ["src/queue/cq/room.rs", "Release);\n        self.report_if_due(head);", "Release);"],
+            ["src/queue/cq/slow_poll.rs", "fence(SeqCst);", ""],
             [
-                "src/queue/cq/room.rs",
-                "self.is_armed.load(Relaxed) {\n            self.report();",
-                "self.is_armed.load(Relaxed) || self.is_report_due(self.head()) {\nself.report();",
+                "src/queue/cq/state.rs",
+                "self.arming.load(Acquire)",
+                "self.arming.load(std::sync::atomic::Ordering::Relaxed)",
             ],
-            ["src/queue/cq/mod.rs", "self.common.room.report_if_armed();\n", ""],
+        ],
+    },
+    Mutant {
+        bug: "a poster that races a poll takes no second look at the head",
+        suites: &[Loom],
+        edits: &[["src/queue/cq/look_ahead.rs", "return ring.head() <= position;", "return true;"]],
+    },
+    Mutant {
+        bug: "evidence of an earlier arming spends a later one that races it",
+        suites: &[Loom],
+        edits: &[["src/queue/cq/arming.rs", "if self.status() == status {", "{"]],
+    },
+    Mutant {
+        bug: "a request from before an arming is evidence, if it followed an earlier one",
+        suites: &[Loom],
+        edits: &[[
+            "src/queue/cq/slow_poll.rs",
+            "row.witness.0 != arming",
+            "row.witness.0 == Status::default()",
+        ]],
+    },
+    Mutant {
+        bug: "an arming or a control verb takes a CQ from a poll with no fence",
+        suites: &[Loom],
+        edits: &[[
+            "src/hw/lock.rs",
+            "fence(SeqCst);\n        let mut is_fenced",
+            "let mut is_fenced",
+        ]],
+    },
+    Mutant {
+        bug: "a slot is given back before the NIC knows that the CQ has room",
+        suites: &[Loom],
+        edits: &[
+            ["src/queue/cq/slow_poll.rs", "self.state.report(self.cq);", ""],
             [
-                "src/queue/cq/mod.rs",
-                "self.fill(&mut poller.reader, completions)",
-                "(self.fill(&mut poller.reader, completions), self.common.room.report_if_armed()).0",
-            ],
-            [
-                "src/queue/cq/mod.rs",
-                "is_unsettled(&self) -> bool {",
-                "is_unsettled(&self) -> bool {\nself.common.room.report_if_armed();",
-            ],
-            [
-                "src/queue/cq/room.rs",
-                "wrapping_sub(head.count()).cast_signed() < 0",
-                "wrapping_sub(head.count()) == 1 << 31",
+                "src/queue/cq/slow_poll.rs",
+                "(false, row.next_withheld);\n        }",
+                "(false, row.next_withheld);\n}\nself.state.report(self.cq);",
             ],
         ],
     },
     Mutant {
         bug: "a refused QP takes its CQ's lock, as a poll would",
-        suites: &[Model, Loom],
-        edits: &[
-            [
-                "src/hw/poll_lock.rs",
-                "    /// Never waits.\n",
-                "pub fn barge(&self) -> Guard<'_, T> { self.lock.lock() }\n",
-            ],
-            [
-                "src/queue/cq/mod.rs",
-                "        if !matches!(self.queue, Queue::None) {",
-                "if matches!(self.queue, Queue::None) { drop(self.cq.poller.barge()) } else {",
-            ],
-        ],
+        suites: &[Loom],
+        edits: &[[
+            "src/queue/cq/binding.rs",
+            "seize().table.take_index()",
+            "lock().table.take_index()",
+        ]],
     },
     Mutant {
         bug: "an event can come between the flags of an arming and its doorbell",
         suites: &[Loom],
-        edits: &[[
-            "src/queue/cq/room.rs",
-            "self.ring(&mut cq, self.reportable());",
-            "drop(cq);\nself.ring(&mut self.doorbell.lock(), self.reportable());",
-        ]],
-    },
-    Mutant {
-        bug: "a poster reads a single-threaded CQ that another thread polls",
-        suites: &[Loom],
-        edits: &[[
-            "src/hw/poll_lock.rs",
-            "if self.may_visit() { self.lock.try_lock() } else { None }",
-            "self.lock.try_lock()",
-        ]],
+        edits: &[
+            [
+                "src/queue/cq/doorbell.rs",
+                "self.ring(consumed, has_backlog);\n    }\n\n    pub fn read_event",
+                "}\npub fn read_event",
+            ],
+            [
+                "src/queue/cq/doorbell.rs",
+                "    fn ring(",
+                "pub fn tell(&mut self) { self.ring(self.reported, false) }\nfn ring(",
+            ],
+            [
+                "src/queue/cq/doorbell.rs",
+                "self.arming.arm(",
+                "self.reported = consumed;\nself.arming.arm(",
+            ],
+            [
+                "src/queue/cq/mod.rs",
+                "doorbell.arm(&cq.ring, solicited_only));",
+                "doorbell.arm(&cq.ring, solicited_only));\ncq.with_doorbell(CqDoorbell::tell);",
+            ],
+        ],
     },
     Mutant {
         bug: "a burst follows a send that no CQE has shown finished",
         suites: &[Model],
         edits: &[[
             "src/queue/send.rs",
-            "(finished == count, adds_signal)",
-            "(finished >= awaited, adds_signal)",
+            "if hw_cons == count {",
+            "if hw_cons == count || hw_cons == self.last_signaled.get() {",
         ]],
     },
     Mutant {
         bug: "a signal is added while the CQ is armed",
         suites: &[Model],
-        edits: &[[
-            "src/queue/cq/room.rs",
-            "pause == 0 && !self.is_armed.load(Relaxed)",
-            "pause == 0",
-        ]],
+        edits: &[["src/queue/cq/arming.rs", "self.is_sleeper || is_held", "self.is_sleeper"]],
     },
     Mutant {
         bug: "an earlier arming's event ends a later arming",
         suites: &[Model],
-        edits: &[["src/queue/cq/arming.rs", "cast_signed() > 0", "cast_signed() >= 0"]],
+        edits: &[[
+            "src/queue/cq/arming.rs",
+            "self.unanswered == 0 && written != self.written_at",
+            "true",
+        ]],
     },
     Mutant {
         bug: "a solicited-only arming takes a wider one out of the recovery record",
         suites: &[Model],
-        edits: &[["src/queue/cq/arming.rs", "if !self.standing.arm() {", "{"]],
+        edits: &[["src/queue/cq/arming.rs", "if !self.widest.arm() {", "{"]],
     },
     Mutant {
         bug: "a signal is added with no spare slot for it",
         suites: &[Loom],
-        edits: &[["src/queue/cq/room.rs", "(in_use < slots)", "(in_use <= slots)"]],
+        edits: &[
+            ["src/queue/cq/look_ahead.rs", "0 => return Some(false),", ""],
+            ["src/queue/cq/look_ahead.rs", " || !cq.credits.has_free()", ""],
+        ],
     },
     Mutant {
         bug: "an LDPM word is not reversed",
@@ -126,7 +191,7 @@ pub const MUTANTS: &[Mutant] = &[
         bug: "a received immediate is not swapped",
         suites: &[Model],
         edits: &[[
-            "src/queue/cq/decode.rs",
+            "src/queue/cq/completion.rs",
             "transmute!(Be32::new(imm_or_inv_rkey))",
             "imm_or_inv_rkey",
         ]],
@@ -152,39 +217,46 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         bug: "the toggle does not flip at the end of a CQ",
         suites: &[Model],
-        edits: &[["src/hw/cq_ring.rs", "self.0.bytes() as u64) ^ 1)", "self.0.bytes() as u64))"]],
+        edits: &[["src/hw/cq_ring.rs", "self.bytes as u64) ^ TOGGLE)", "self.bytes as u64))"]],
     },
     Mutant {
         bug: "a handle's generation is not checked",
         suites: &[Model],
-        edits: &[[
-            "src/queue/cq/table.rs",
-            "row.handle == handle",
-            "row.handle.0 as u32 == handle.0 as u32",
-        ]],
+        edits: &[
+            [
+                "src/queue/cq/table.rs",
+                "|row| row.handle == handle",
+                "|row| row.handle.0 as u32 == handle.0 as u32",
+            ],
+            [
+                "src/queue/cq/table.rs",
+                "is_xrc || row.handle == handle",
+                "is_xrc || row.handle.0 as u32 == handle.0 as u32",
+            ],
+        ],
     },
     Mutant {
         bug: "counts are compared without wrapping",
         suites: &[Model],
         edits: &[[
             "src/queue/ledger.rs",
-            "end.wrapping_sub(completed).wrapping_sub(1) <",
-            "end > completed && end.wrapping_sub(completed).wrapping_sub(1) <",
+            "count.wrapping_sub(1).wrapping_sub(start) < end.wrapping_sub(start)",
+            "start < count && count <= end",
         ]],
     },
     Mutant {
         bug: "a queue admits one request too many",
         suites: &[Model],
-        edits: &[["src/queue/ledger.rs", "{ 0 } else { depth }", "{ 0 } else { depth + 1 }"]],
+        edits: &[[
+            "src/queue/ledger.rs",
+            "outstanding >= admits",
+            "outstanding > admits || admits == 0",
+        ]],
     },
     Mutant {
         bug: "a CQ doorbell is deferred past the slack",
-        suites: &[Model],
-        edits: &[[
-            "src/queue/cq/room.rs",
-            "self.unreported(head) > self.slack.load(Relaxed)",
-            "self.unreported(head) > self.spare() + self.spare().min(1)",
-        ]],
+        suites: &[Model, Fuzzer],
+        edits: &[["src/queue/cq/doorbell.rs", ">= slack.max(1)", "> 2 * slack"]],
     },
     Mutant {
         bug: "a reset keeps prev_wqe_size",
@@ -209,17 +281,17 @@ pub const MUTANTS: &[Mutant] = &[
         suites: &[Loom],
         edits: &[[
             "src/queue/ledger.rs",
-            "self.posted.store(count, Release)",
-            "self.posted.store(count, Relaxed)",
+            "self.0.store(count, Release)",
+            "self.0.store(count, Relaxed)",
         ]],
     },
     Mutant {
-        bug: "a shared CQ is polled without its lock",
+        bug: "a lock that threads share is taken with plain stores",
         suites: &[Loom],
         edits: &[[
-            "src/hw/poll_lock.rs",
-            "Lock::new(value, Users::any_thread())",
-            "Lock::new(value, unsafe { Users::one_thread_at_a_time() })",
+            "src/hw/lock.rs",
+            "UNKNOWN: Flag = Flag::new(0)",
+            "UNKNOWN: Flag = Flag::new(1)",
         ]],
     },
     Mutant {

@@ -5,7 +5,7 @@ mod list;
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use xshell::{Cmd, Shell, cmd};
 
 use self::list::{MUTANTS, Mutant, Suite};
@@ -36,11 +36,16 @@ impl Suite {
         })
     }
 
-    /// A mutant that does not build is an error, not a catch.
-    fn passes(self, sh: &Shell) -> Result<bool> {
+    /// If it fails, the first test that did. A mutant that does not build is an error, not a catch.
+    fn failure(self, sh: &Shell) -> Result<Option<String>> {
         let [build, run] = self.commands(sh)?;
         build.quiet().ignore_stderr().run()?;
-        Ok(run.env("PROPTEST_MAX_SHRINK_ITERS", "0").ignore_status().output()?.status.success())
+        // A failure under loom may abort, and captured output would be lost.
+        let run = run.env("RUST_TEST_NOCAPTURE", "1").env("PROPTEST_MAX_SHRINK_ITERS", "0");
+        let output = run.ignore_status().output()?;
+        let errors = String::from_utf8_lossy(&output.stderr);
+        let test = errors.split("thread '").nth(1).and_then(|rest| rest.split('\'').next());
+        Ok((!output.status.success()).then(|| test.unwrap_or("a crash or a hang").into()))
     }
 }
 
@@ -67,17 +72,24 @@ pub fn run(sh: &Shell, filter: &str) -> Result<()> {
     let _directory = sh.push_dir(&copy);
     let _target = sh.push_env("CARGO_TARGET_DIR", copy.join("target"));
     for suite in Suite::ALL {
-        let is_needed = mutants.iter().any(|mutant| mutant.suites.contains(&suite));
-        ensure!(!is_needed || suite.passes(sh)?, "{suite:?} fails with no bug put in");
+        if mutants.iter().any(|mutant| mutant.suites.contains(&suite))
+            && let Some(test) = suite.failure(sh)?
+        {
+            bail!("{suite:?} fails with no bug put in: {test}");
+        }
     }
     let mut misses = 0;
     for mutant in mutants {
         let files = mutant.apply(sh)?;
         files.iter().try_for_each(|(file, source)| sh.write_file(file, source))?;
         for suite in mutant.suites {
-            let survived = suite.passes(sh).context(mutant.bug)?;
-            println!("{} by {suite:?}: {}", if survived { "MISSED" } else { "caught" }, mutant.bug);
-            misses += usize::from(survived);
+            match suite.failure(sh).context(mutant.bug)? {
+                Some(test) => println!("caught by {suite:?}: {} ({test})", mutant.bug),
+                None => {
+                    println!("MISSED by {suite:?}: {}", mutant.bug);
+                    misses += 1;
+                }
+            }
         }
         files.into_keys().try_for_each(restore)?;
     }

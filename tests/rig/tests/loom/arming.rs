@@ -65,3 +65,42 @@ fn an_arming_is_spent_only_by_a_request_that_was_posted_after_it() {
         });
     }
 }
+
+/// The poll of the first send notes how many are older than the arming, and must count the second.
+#[test]
+fn a_poll_that_sees_an_arming_sees_the_requests_before_it() {
+    explore(2, || {
+        let cq = Arc::new(Cq::with_spare(settings(), 0));
+        let qp = Arc::new(new_qp(1, 2, &cq, Receiver::None));
+        assert!(send(&qp, 1));
+        cq.write(0, cqe(CqeType::Requester, &qp, 1));
+        let theirs = (cq.clone(), qp.clone());
+        let post_and_arm = move || {
+            assert!(send(&theirs.1, 2));
+            theirs.0.arm(false);
+        };
+        assert_eq!(poll_beside(&cq, ids, post_and_arm), [1]);
+        cq.write(1, cqe(CqeType::Requester, &qp, 2));
+        assert_eq!((ids(&cq), told(&cq)), (vec![2], (ANY, 2, ANY)));
+    });
+}
+
+/// The second send is evidence of the first arming, and is polled during the second.
+#[test]
+fn evidence_of_an_earlier_arming_does_not_spend_a_later_one() {
+    explore(2, || {
+        let cq = Arc::new(Cq::with_spare(settings(), 0));
+        let qp = new_qp(1, 1, &cq, Receiver::None);
+        let complete = |count: u16| {
+            assert!(send(&qp, count.into()));
+            cq.write(u32::from(count) - 1, cqe(CqeType::Requester, &qp, count));
+        };
+        cq.arm(false);
+        complete(1);
+        assert_eq!(ids(&cq), [1]);
+        complete(2);
+        let theirs = cq.clone();
+        assert_eq!(poll_beside(&cq, ids, move || theirs.arm(false)), [2]);
+        assert_eq!(told(&cq), (ANY, 2, ANY));
+    });
+}

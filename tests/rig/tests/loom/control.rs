@@ -79,17 +79,19 @@ fn a_batch_is_posted_whole_or_refused_when_its_qp_is_reset() {
 }
 
 #[test]
-fn a_new_peer_gets_at_most_the_new_message() {
-    with_each_lock_mode(|settings| {
-        let (qp, _) = batch_during(settings, 1, |qp| {
-            qp.enter(IBV_QPS_RESET);
-            // The NIC has had these for the old connection.
-            let _ = (qp.send_bell.register.take(), qp.window.take());
-            qp.enter(IBV_QPS_RTS);
+fn a_new_peer_gets_nothing_of_a_batch_for_the_old_one() {
+    for requests in [1, 2] {
+        with_each_lock_mode(move |settings| {
+            let (qp, _) = batch_during(settings, requests, |qp| {
+                qp.enter(IBV_QPS_RESET);
+                // The NIC has had these for the old connection.
+                let _ = (qp.send_bell.register.take(), qp.window.take());
+                qp.enter(IBV_QPS_RTS);
+            });
+            assert_eq!((qp.send_bell.register.take(), qp.window.take()), (None, None));
+            assert_eq!(qp.send_bell.record.all(), [1, 0, 0, 0]);
         });
-        assert_eq!(qp.send_bell.register.take().map_or(1, |doorbell| doorbell[2]), 1);
-        assert!(qp.send_bell.record.all()[2] <= 1);
-    });
+    }
 }
 
 #[test]

@@ -83,3 +83,20 @@ fn a_post_finds_its_cqe_behind_an_open_poll() {
         cq.end_poll();
     });
 }
+
+/// Once a slot is polled the NIC may write it again. Half written, it has the old CQE's success and
+/// the new one's queue and count.
+#[test]
+fn a_slot_that_is_being_written_again_shows_no_send_finished() {
+    model(|| {
+        let cq = Cq::with_spare(settings(), 0);
+        let [polled, qp] = [1, 2].map(|number| bursting_qp(number, &cq));
+        assert!(send_inline(&polled, 1, true) && send_inline(&qp, 2, true));
+        cq.write(0, cqe(CqeType::Requester, &polled, 1));
+        let next_lap = cqe(CqeType::Requester, &qp, 1);
+        let poster = spawn(move || (send_inline(&qp, 3, true), qp));
+        assert_eq!(ids(&cq), [1]);
+        cq.ring.write(0, &next_lap[..30]);
+        assert!(!poster.join().unwrap().0);
+    });
+}
