@@ -264,7 +264,7 @@ pub const MUTANTS: &[Mutant] = &[
         edits: &[[
             "src/queue/send.rs",
             "self.go_back_to(Mark::default());",
-            "self.go_back_to(Mark { tail: Tail { last_size: self.requests.tail.last_size, ..Tail::default() }, ring_offset: 0 });",
+            "self.go_back_to(Mark { tail: Tail { last_size: self.tail.last_size, ..Tail::default() }, ring_offset: 0 });",
         ]],
     },
     Mutant {

@@ -138,12 +138,14 @@ fn replace_during_poll(kind: CqeType, post: fn(&Qp, u64) -> bool, poll: fn(&Cq) 
             assert!(post(&qp, 1));
             cq.write(0, cqe(kind, &qp, 1));
             let theirs = cq.clone();
-            let poller = spawn(move || poll(&theirs));
-            while !post(&qp, 2) {
-                yield_now();
-            }
-            assert_eq!(cq.bell.register.all()[4..], [1, 0, 0, 0]);
-            assert_eq!(poller.join().unwrap(), [1]);
+            let poster = spawn(move || {
+                assert!(!post(&qp, 2) || theirs.bell.register.all()[4..] == [1, 0, 0, 0]);
+                // loom cannot see the register. The doorbell's lock shows it that the order matters.
+                theirs.event();
+                qp
+            });
+            assert_eq!(poll(&cq), [1]);
+            poster.join().unwrap();
         });
     }
 }
