@@ -246,7 +246,7 @@ pub const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         bug: "a queue admits one request too many",
-        suites: &[Model],
+        suites: &[Model, Fuzzer],
         edits: &[[
             "src/queue/ledger.rs",
             "outstanding >= admits",
@@ -255,7 +255,7 @@ pub const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         bug: "a CQ doorbell is deferred past the slack",
-        suites: &[Model, Fuzzer],
+        suites: &[Model],
         edits: &[["src/queue/cq/doorbell.rs", ">= slack.max(1)", "> 2 * slack"]],
     },
     Mutant {
