@@ -10,6 +10,7 @@ use xshell::{Cmd, Shell, cmd};
 use crate::packages;
 
 const CARGO_FUZZ: &str = "cargo-fuzz@^0.13";
+const DECODING_TARGETS: [&str; 2] = ["cqe", "sequence"];
 const DECODER: &[&str] =
     &["src/queue/cq/completion.rs", "src/queue/cq/decode.rs", "src/queue/cq/fast_poll.rs"];
 
@@ -20,7 +21,7 @@ pub struct Options {
     /// How long each runs; 0 only replays its corpus
     #[arg(long, default_value_t = 600)]
     seconds: u32,
-    /// Instead, check that the cqe target's corpus takes every branch of the decoder
+    /// Instead, check that the corpora of cqe and sequence take every branch of the decoder
     #[arg(long, conflicts_with_all = ["targets", "seconds"])]
     coverage: bool,
 }
@@ -66,22 +67,25 @@ fn check_coverage(sh: &Shell, work: PathBuf) -> Result<()> {
         packages::install_conda(sh, &format!("llvm/{llvm}"), &[&format!("llvm-tools={llvm}")])?;
 
     let build = work.join("coverage");
-    let [program, raw, profile] =
-        ["debug/cqe", "cqe.profraw", "cqe.profdata"].map(|name| build.join(name));
-    unstable(cmd!(
-        sh,
-        "cargo build --manifest-path fuzz/Cargo.toml --bin cqe --target-dir {build}"
-    ))
-    .env("RUSTFLAGS", "-Cinstrument-coverage -Zcoverage-options=branch")
-    .env("LLVM_PROFILE_FILE", &raw)
-    .run()?;
-    cmd!(sh, "{program} -runs=0 fuzz/corpus/cqe")
-        .env("LLVM_PROFILE_FILE", &raw)
-        .ignore_stderr()
+    unstable(cmd!(sh, "cargo build --manifest-path fuzz/Cargo.toml --target-dir {build}"))
+        .args(DECODING_TARGETS.iter().flat_map(|target| ["--bin", target]))
+        .env("RUSTFLAGS", "-Cinstrument-coverage -Zcoverage-options=branch")
+        .env("LLVM_PROFILE_FILE", build.join("build.profraw"))
         .run()?;
-    cmd!(sh, "{tools}/bin/llvm-profdata merge {raw} --output {profile}").run()?;
-    let report =
-        cmd!(sh, "{tools}/bin/llvm-cov export --instr-profile {profile} {program} {DECODER...}");
+    let programs = DECODING_TARGETS.map(|target| build.join("debug").join(target));
+    let raws = DECODING_TARGETS.map(|target| build.join(format!("{target}.profraw")));
+    for ((target, program), raw) in DECODING_TARGETS.iter().zip(&programs).zip(&raws) {
+        cmd!(sh, "{program} -runs=0 fuzz/corpus/{target}")
+            .env("LLVM_PROFILE_FILE", raw)
+            .ignore_stderr()
+            .run()?;
+    }
+    let (profile, [first, second]) = (build.join("all.profdata"), programs);
+    cmd!(sh, "{tools}/bin/llvm-profdata merge {raws...} --output {profile}").run()?;
+    let report = cmd!(sh, "{tools}/bin/llvm-cov export --instr-profile {profile} {first}")
+        .arg("--object")
+        .arg(second)
+        .args(DECODER);
     let report: Value = serde_json::from_str(&report.read()?)?;
     let files = report["data"][0]["files"].as_array().context("the report has no files")?;
     // A generic function is listed once for each type, and a branch counts if any takes it.
@@ -94,6 +98,9 @@ fn check_coverage(sh: &Shell, work: PathBuf) -> Result<()> {
     }
     let covered = taken.values().filter(|times| **times > 0).count();
     println!("The decoder: {covered} of {} branches", taken.len());
+    for ((index, line, ..), _) in taken.iter().filter(|(_, times)| **times == 0) {
+        println!("Missed: {}:{line}", DECODER[*index]);
+    }
     ensure!(covered > 0 && covered == taken.len(), "the corpus misses some branches");
     // The arms of a `match` are regions and not branches. Those of the statuses are in this file.
     let regions = &files[0]["summary"]["regions"];

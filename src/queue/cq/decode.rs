@@ -10,7 +10,8 @@ use qedr_hsi::{
 };
 use rdma_core_sys::verbs::IBV_WC_SUCCESS;
 
-use super::completion::{Output, received, send_status, sent};
+use super::completion::{received, send_status, sent};
+use super::output::Output;
 use crate::hw::cpu::atomic::Ordering::Relaxed;
 use crate::hw::cpu::unlikely;
 use crate::hw::heap::Items;

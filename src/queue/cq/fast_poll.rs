@@ -7,8 +7,9 @@ use qedr_hsi::{
 };
 use zerocopy::transmute;
 
-use super::completion::{Output, received, received_by_xrc};
+use super::completion::{received, received_by_xrc};
 use super::decode::Decoder;
+use super::output::Output;
 use super::state::{CqShared, CqState};
 use super::table::{Handle, Queue, Row, Table};
 use crate::hw::cpu::atomic::Ordering::Relaxed;

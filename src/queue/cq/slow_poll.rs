@@ -7,8 +7,9 @@ use qedr_hsi::{
 use zerocopy::transmute;
 
 use super::arming::Status;
-use super::completion::{Counted, NoRoom, Output, received, received_by_xrc};
+use super::completion::{received, received_by_xrc};
 use super::decode::Decoder;
+use super::output::{Counted, NoRoom, Output};
 use super::state::{CqShared, CqState};
 use super::table::{Queue, QueueIndex, Row};
 use crate::hw::cpu::atomic::Ordering::SeqCst;
