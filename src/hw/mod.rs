@@ -9,6 +9,7 @@ pub mod doorbell;
 pub mod heap;
 pub mod lock;
 mod membarrier;
+pub mod mutex;
 pub mod pages;
 pub mod ring;
 pub mod shuffle;

@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 use std::marker::PhantomData;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 pub use qedr_counts::Count;
 use qedr_counts::{Kind, MAX_FILE_BYTES, Name, RECORD_BYTES, Record, Tag, error_word, header};
@@ -14,6 +14,7 @@ use rdma_core_sys::verbs::ibv_wc_status;
 use crate::error::{Error, Result, require};
 use crate::hw::count_file::{CountFile, private_records};
 use crate::hw::heap::try_box;
+use crate::hw::mutex::lock;
 use crate::hw::pages::page_size;
 
 /// One queue's counts. While it exists, the queue counts as live.
@@ -221,9 +222,4 @@ impl Book {
             (self.complain)(error);
         }
     }
-}
-
-/// No holder leaves anything half changed, so poison means nothing.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -7,12 +7,13 @@
 use std::iter::successors;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use super::cq::{CompletionQueue, CqState, Output};
 use super::shared_receive::SharedReceiveQueue;
 use crate::error::{Error, Result, require};
 use crate::hw::heap::{Shared, try_box};
+use crate::hw::mutex::lock;
 
 #[repr(C)]
 pub struct KernelCq {
@@ -226,9 +227,4 @@ impl Rings {
             self.turn.store(index as u32 + 1, Relaxed);
         }
     }
-}
-
-/// No holder leaves it half changed, so poison means nothing.
-fn lock(load: &Mutex<Load>) -> MutexGuard<'_, Load> {
-    load.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,6 +1,6 @@
 //! A queue pair: its queues, their rows in its CQs, and its state.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use rdma_core_sys::verbs::*;
 
@@ -13,6 +13,7 @@ use super::shared_receive::SharedReceiveQueue;
 use crate::error::Result;
 use crate::hw::heap::{Shared, try_box};
 use crate::hw::lock::{Lock, LockMode};
+use crate::hw::mutex::lock;
 
 /// A QP's rows in its CQs. They come first, as the kernel needs the handle to create the QP.
 pub struct Bindings {
@@ -107,7 +108,7 @@ impl QueuePair {
 
     /// Has `kernel` make a change, and follows. If anything fails, the queues are as they were.
     pub fn modify(&self, change: Modification, kernel: impl FnOnce() -> Result<()>) -> Result<()> {
-        let mut control = self.control();
+        let mut control = lock(&self.control);
         // The kernel's RESET is put off, and until then the QP is in the kernel's ERR.
         let is_live = matches!(control.state, IBV_QPS_RTR | IBV_QPS_RTS | IBV_QPS_SQD);
         let flushes = is_live && change.state == Some(IBV_QPS_RESET);
@@ -163,11 +164,6 @@ impl QueuePair {
 
     /// Whether its own RQ holds a receive that has not been polled.
     pub fn has_outstanding_receives(&self) -> bool {
-        self.control().counted[1].as_ref().is_some_and(|(_, queue)| queue.has_outstanding())
-    }
-
-    /// No holder leaves it half changed, so poison means nothing.
-    fn control(&self) -> MutexGuard<'_, Control> {
-        self.control.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.control).counted[1].as_ref().is_some_and(|(_, queue)| queue.has_outstanding())
     }
 }

@@ -8,7 +8,7 @@ mod spare;
 mod state;
 
 use std::ffi::c_int;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use rdma_core_sys::verbs::*;
 
@@ -19,6 +19,7 @@ use super::object::{Object, Owned};
 use super::outcome::{NULL_ARGUMENT, status};
 use super::queues::Qp;
 use crate::error::{Error, Result, require};
+use crate::hw::mutex::lock;
 use crate::queue::pair::Modification;
 
 /// What we know of a QP's state in the kernel. On iWARP that is nothing, as the connection manager
@@ -70,9 +71,8 @@ impl KernelState {
         }
     }
 
-    /// No holder leaves it half changed, so poison means nothing.
     fn lock(&self) -> Option<MutexGuard<'_, State>> {
-        self.0.as_ref().map(|state| state.lock().unwrap_or_else(PoisonError::into_inner))
+        self.0.as_ref().map(lock)
     }
 }
 

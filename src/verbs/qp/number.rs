@@ -24,6 +24,7 @@ use super::probe::{self, AtReset};
 use super::spare::Spares;
 use crate::error::Result;
 use crate::hw::heap::try_box;
+use crate::hw::mutex::lock;
 
 /// The number of a QP that the firmware knew is free only once the firmware has reported that it is
 /// done with it, for which `qed` itself allows two seconds.
@@ -86,7 +87,7 @@ impl Numbers {
     }
 
     fn claims(&self) -> MutexGuard<'_, Claims> {
-        self.claims.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.claims)
     }
 
     /// Whether a new QP has a claimed number. If so, the caller must destroy it without moving it.
