@@ -147,6 +147,9 @@ pub enum Count {
     NoWindow,
     /// The kernel, the transport or a setting rules out that kind of DPM.
     Unsupported,
+    /// Sends and writes that fit the inline limit, but were neither flagged inline nor made so.
+    /// Whichever doorbell they took counts them too. Files of older releases have zero here.
+    SmallNotInline,
 }
 
 /// The reasons for a plain doorbell, by the names that users see.
