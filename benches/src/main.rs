@@ -10,7 +10,7 @@ mod loops;
 #[allow(unsafe_code)]
 mod memory;
 mod meter;
-mod nic;
+mod peer;
 mod teardown;
 mod worker;
 #[allow(unsafe_code)]
@@ -47,7 +47,6 @@ struct Options {
 #[derive(clap::Subcommand)]
 enum Part {
     /// Only the loops that real programs run
-    #[command(alias = "habits")]
     Loops(loops::Options),
 }
 

@@ -4,15 +4,22 @@ use std::io::Result;
 
 use qedr_client::sys::*;
 use qedr_client::*;
+use qedr_tests::{Cqe, NO_MEMORY, ScriptedNic};
 
 use crate::calls;
 use crate::cases::{Case, Message, Variant, Work};
 use crate::meter::Meter;
-use crate::nic::Nic;
+use crate::peer::Peer;
 
 /// Requests in a round, apart from those on idle QPs.
 const ROUND: usize = 256;
 const IDLE_QPS: usize = 32;
+
+/// What makes requests complete.
+enum Nic {
+    Scripted(ScriptedNic),
+    Live(Peer),
+}
 
 pub struct Workload {
     case: Case,
@@ -55,7 +62,11 @@ impl Workload {
             ..QpConfig::rc(&cq)
         };
         let qps = (0..count).map(|_| pd.create_qp(&config)).collect::<Result<Vec<_>>>()?;
-        Ok(Self { case, nic: Nic::connect(&cq, &qps, live)?, memory, cq, srq, qps, next_qp: 0 })
+        let nic = match live {
+            true => Nic::Live(Peer::connect(&cq, &qps)?),
+            false => Nic::Scripted(ScriptedNic::connect(&cq, &qps)?),
+        };
+        Ok(Self { case, nic, memory, cq, srq, qps, next_qp: 0 })
     }
 
     pub fn round(&mut self, meter: &mut Meter) -> Result<()> {
@@ -121,12 +132,21 @@ impl Workload {
     }
 
     fn finish(&mut self, message: Message, length: usize, qps: &[usize]) -> Result<()> {
-        let need_receives = matches!(message, Message::InlineSend(_));
-        qps.iter().try_for_each(|&qp| self.nic.finish_sends(qp, length, need_receives))
+        let sends = if matches!(message, Message::InlineSend(_)) { length } else { 0 };
+        for &qp in qps {
+            match &mut self.nic {
+                Nic::Scripted(nic) => nic.finish_next(qp, length as u64),
+                Nic::Live(peer) => peer.receive(qp, sends)?,
+            }
+        }
+        Ok(())
     }
 
     fn post(&mut self, meter: &mut Meter, message: Message, length: usize, qps: &[usize]) {
-        let write = Op::Write(self.nic.write_target());
+        let write = Op::Write(match &self.nic {
+            Nic::Scripted(_) => NO_MEMORY,
+            Nic::Live(peer) => peer.memory.remote(0),
+        });
         let (op, bytes, flags) = match message {
             Message::InlineSend(bytes) => (Op::Send, bytes, IBV_SEND_INLINE),
             Message::InlineWrite(bytes) => (write, bytes, IBV_SEND_INLINE),
@@ -165,7 +185,17 @@ impl Workload {
                 None => meter.measure(ROUND, || lists.for_each(|_| calls::post_recv(qp, list))),
             }
         }
-        (0..ROUND).try_for_each(|_| self.nic.finish_receive(self.srq.is_some()))
+        let cqe = match self.srq {
+            Some(_) => Cqe::shared_receive(&self.qps[0], 0),
+            None => Cqe::receive(&self.qps[0], 64),
+        };
+        for _ in 0..ROUND {
+            match &mut self.nic {
+                Nic::Scripted(nic) => nic.deliver(cqe),
+                Nic::Live(peer) => peer.send()?,
+            }
+        }
+        Ok(())
     }
 
     /// Takes `completions`, which stand for `requests`, with room for `room` at a time.

@@ -4,10 +4,10 @@ use std::process::Command;
 use std::time::Duration;
 
 use qedr_client::{Context, Link, Op, QpConfig, RecvWr, Remote, SendWr, connect_pair};
+use qedr_tests::compile::output_of;
 use qedr_tests::{Body, Emulated};
 use tempfile::NamedTempFile;
 
-use crate::compile::output_of;
 use crate::pair::on_both_providers;
 
 const RC_WRITE_ONLY_WITH_IMMEDIATE: u8 = 11;

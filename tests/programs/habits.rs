@@ -4,9 +4,9 @@
 use std::process::Command;
 use std::sync::LazyLock;
 
+use qedr_tests::compile::compile_as;
 use qedr_tests::{Emulated, Outcome};
 
-use crate::compile::compile_as;
 use crate::pair::assert_says;
 
 static PLAIN: LazyLock<String> = LazyLock::new(|| build("plain", &[]));

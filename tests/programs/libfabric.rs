@@ -4,9 +4,9 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
+use qedr_tests::compile::compile;
 use qedr_tests::{Emulated, Running};
 
-use crate::compile::compile;
 use crate::pair::{Pair, Server, assert_says, on_both_providers, searching};
 
 on_both_providers!(fi_info, connected_pingpong, rxm_pingpong, one_sided_operations);

@@ -1,7 +1,6 @@
 //! Unmodified programs, and small C clients of the libraries above libibverbs.
 
 mod capture;
-mod compile;
 mod failures;
 mod habits;
 mod libfabric;

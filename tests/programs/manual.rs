@@ -3,10 +3,9 @@
 use std::process::Command;
 use std::{env, fs};
 
+use qedr_tests::compile::output_of;
 use qedr_tests::{release_directory, workspace_root};
 use tempfile::TempDir;
-
-use crate::compile::output_of;
 
 /// The shell commands of a page, block by block.
 pub fn blocks(page: &str) -> Vec<String> {

@@ -1,8 +1,8 @@
 //! The programs of `rdmacm-utils`, and librdmacm itself.
 
+use qedr_tests::compile::compile;
 use qedr_tests::{Emulated, unique_address};
 
-use crate::compile::compile;
 use crate::pair::{Pair, Server, assert_says, on_both_providers};
 
 on_both_providers!(rping, ucmatose, rdma_client, rsockets, library);

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::process::Command;
 
+use qedr_tests::compile::output_of;
 use qedr_tests::release_directory;
 use tempfile::TempDir;
-
-use crate::compile::output_of;
 
 type Variables = BTreeMap<String, String>;
 

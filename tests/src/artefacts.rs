@@ -14,12 +14,16 @@ pub fn release_directory() -> &'static Path {
     BUILT.get_or_init(build).as_ref().unwrap_or_else(|log| panic!("the build failed:\n{log}"))
 }
 
-fn build() -> Result<PathBuf, String> {
+pub fn target_directory() -> PathBuf {
     let test = std::env::current_exe().expect("the test has a path");
-    let target = test.ancestors().nth(3).expect("tests are in TARGET/PROFILE/deps");
+    test.ancestors().nth(3).expect("tests are in TARGET/PROFILE/deps").into()
+}
+
+fn build() -> Result<PathBuf, String> {
+    let target = target_directory();
     let output = Command::new(env!("CARGO"))
         .args(["build", "--release", "--target-dir"])
-        .arg(target)
+        .arg(&target)
         .current_dir(workspace_root())
         .output()
         .expect("cargo starts");

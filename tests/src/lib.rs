@@ -13,6 +13,7 @@
 
 mod artefacts;
 mod body;
+pub mod compile;
 mod emulated;
 mod habit;
 pub mod loops;
@@ -31,7 +32,7 @@ pub use habit::Habit;
 pub use outcome::Outcome;
 pub use provider::Provider;
 pub use ring::{CqRing, Cqe, doorbell_page, qp_info, recovery_record};
-pub use scripted::{ScriptedNic, Tally, nowhere};
+pub use scripted::{NO_MEMORY, ScriptedNic, Tally, nowhere};
 pub use stepping::{instructions_of, provider_code, step_through, step_while};
 pub use stock::unless_stock_crashes;
 pub use waiting::{PATIENCE, wait_until};

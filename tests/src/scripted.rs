@@ -3,10 +3,11 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::io;
 use std::net::Ipv4Addr;
 use std::ops::Range;
 
-use qedr_client::{Cq, Endpoint, Qp};
+use qedr_client::{Cq, Endpoint, Link, Qp, Remote};
 use qedr_emu_api::RingInfo;
 use qedr_hsi::*;
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,9 @@ use crate::ring::{CqRing, Cqe, doorbell_page, qp_info};
 
 /// A burst reaches PCIe in pieces of this size.
 const TRANSFER_BYTES: u64 = 64;
+
+/// A target for the writes and reads of an inert NIC.
+pub const NO_MEMORY: Remote = Remote { addr: 1 << 32, rkey: 0x100 };
 
 /// A peer for an inert NIC, which sends nothing. The NIC's own address would rule out EDPM.
 pub fn nowhere() -> Endpoint {
@@ -62,6 +66,12 @@ impl ScriptedNic {
         };
         let (page, queues) = (doorbell_page(qps[0].context()), qps.iter().map(queue).collect());
         Self { cq: CqRing::of(cq), consumed: 0, page, queues, tally: Tally::default() }
+    }
+
+    /// As [`new`](Self::new), for QPs in RESET, which it connects to [`nowhere`].
+    pub fn connect(cq: &Cq, qps: &[Qp]) -> io::Result<Self> {
+        qps.iter().try_for_each(|qp| qp.connect(&nowhere(), &Link::default()))?;
+        Ok(Self::new(cq, qps))
     }
 
     /// Must follow the post of each lone send, before any other in the context.
@@ -120,6 +130,12 @@ impl ScriptedNic {
         self.tally.pcie_writes += 1;
         assert!(self.cq.known_room() > 0, "the CQ overflowed");
         self.cq.push(cqe);
+    }
+
+    /// Learns of a QP's next `count` sends, and finishes them.
+    pub fn finish_next(&mut self, qp: usize, count: u64) {
+        (0..count).for_each(|_| self.read_wqe(qp));
+        self.finish(qp, self.queues[qp].finished + count);
     }
 
     /// Finishes a QP's sends until it has finished `count` in all.

@@ -53,19 +53,19 @@ fn a_loop_that_armed_twice_for_each_event_leaves_its_cq_unarmed() {
 #[test]
 fn a_completion_raises_its_event_though_an_added_signal_used_the_first_arming() {
     ours().test(|| {
-        let network = Network::new();
-        let channel = network.near.context.create_channel().unwrap();
-        let cq = network.near.context.create_cq_on(256, Some(&channel)).unwrap();
-        let Connection { near, far } = network.connect(&QpConfig::rc(&cq));
+        let pair = Pair::for_many();
+        let channel = pair.a.host.context.create_channel().unwrap();
+        let cq = pair.a.host.context.create_cq_on(256, Some(&channel)).unwrap();
+        let Connection { near, far } = pair.add_connection(&QpConfig::rc(&cq));
         for _ in 0..64 {
-            near.post_send(&network.writes([0])).unwrap();
+            near.post_send(&pair.inline_writes([0])).unwrap();
             take(&cq, 1);
         }
-        near.post_send(&[network.send(1).unsignalled()]).unwrap();
+        near.post_send(&[pair.inline_send(1).unsignalled()]).unwrap();
         cq.arm(false).unwrap();
-        near.post_send(&[network.send(2)]).unwrap();
+        near.post_send(&[pair.inline_send(2)]).unwrap();
         for completions in [vec![], vec![2]] {
-            network.expect(&far, 1);
+            pair.expect(&far, 1);
             assert!(channel.event(PATIENCE).unwrap().is_some());
             assert_eq!(ids(&poll(&cq, 2)), completions);
         }

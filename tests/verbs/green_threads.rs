@@ -64,12 +64,12 @@ fn a_poll_waits_for_an_extended_poll_that_was_started_on_its_thread() {
 #[test]
 fn a_caller_that_moves_between_threads_keeps_its_bursts() {
     uncounted(inert()).test(|| {
-        let network = Network::new();
-        let cq = network.near.single_threaded_cq(64);
-        let qp = network.connect_to_nowhere(&QpConfig::rc(&cq));
+        let pair = Pair::for_many();
+        let cq = pair.a.host.single_threaded_cq(64);
+        let qp = pair.connect_to_nowhere(&QpConfig::rc(&cq));
         let mut nic = ScriptedNic::new(&cq, std::slice::from_ref(&qp));
         let mut send = |number| {
-            qp.post_send(&[network.send(number)]).unwrap();
+            qp.post_send(&[pair.inline_send(number)]).unwrap();
             nic.see_post(0);
             nic.finish(0, number);
         };

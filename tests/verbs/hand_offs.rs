@@ -7,14 +7,14 @@ use crate::support::*;
 #[test]
 fn a_poll_during_a_reset_sees_no_flush() {
     ours().test(|| {
-        let network = Network::new();
-        let cq = network.near.context.create_cq(64).unwrap();
+        let pair = Pair::for_many();
+        let cq = pair.a.host.context.create_cq(64).unwrap();
         for_each_hold(23, |hold| {
             let (near, silent) =
-                (network.near.pd.create_qp(&QpConfig::rc(&cq)).unwrap(), network.far_qp());
-            near.connect(&silent.endpoint(&network.link).unwrap(), &network.link).unwrap();
-            near.post_recv(&network.receives([1])).unwrap();
-            near.post_send(&[network.send(2)]).unwrap();
+                (pair.a.host.pd.create_qp(&QpConfig::rc(&cq)).unwrap(), pair.far_qp());
+            near.connect(&silent.endpoint(&pair.link).unwrap(), &pair.link).unwrap();
+            near.post_recv(&pair.a.receives([1])).unwrap();
+            near.post_send(&[pair.inline_send(2)]).unwrap();
             let poll_for_a_while = || {
                 let (start, mut seen) = (Instant::now(), vec![]);
                 while start.elapsed() < Duration::from_millis(1) {
@@ -82,24 +82,24 @@ fn another_handle_connects_an_xrc_target_whatever_its_access() {
 #[test]
 fn a_destroyed_qps_added_signal_does_not_use_up_an_arming() {
     ours().test(|| {
-        let network = Network::new();
-        let channel = network.near.context.create_channel().unwrap();
-        let cq = network.near.context.create_cq_on(256, Some(&channel)).unwrap();
-        let [leaving, staying] = [(); 2].map(|()| network.connect(&QpConfig::rc(&cq)));
+        let pair = Pair::for_many();
+        let channel = pair.a.host.context.create_channel().unwrap();
+        let cq = pair.a.host.context.create_cq_on(256, Some(&channel)).unwrap();
+        let [leaving, staying] = [(); 2].map(|()| pair.add_connection(&QpConfig::rc(&cq)));
         // A CQ with a channel gets no added signal until a QP's 64th send.
-        leaving.near.post_send(&network.writes(0..64)).unwrap();
+        leaving.near.post_send(&pair.inline_writes(0..64)).unwrap();
         take(&cq, 64);
         let cqes = counters().cqes;
-        leaving.near.post_send(&[network.send(1).unsignalled()]).unwrap();
+        leaving.near.post_send(&[pair.inline_send(1).unsignalled()]).unwrap();
         cq.arm(false).unwrap();
-        network.expect(&leaving.far, 1);
+        pair.expect(&leaving.far, 1);
         // The peer's receive, and the added signal.
         wait_until(|| counters().cqes == cqes + 2);
         drop(leaving);
         channel.event(A_MOMENT).unwrap();
         assert_eq!(poll(&cq, 4), []);
 
-        staying.near.post_send(&network.writes([2])).unwrap();
+        staying.near.post_send(&pair.inline_writes([2])).unwrap();
         assert!(channel.event(PATIENCE).unwrap().is_some());
         assert_eq!(ids(&take(&cq, 1)), [2]);
     });

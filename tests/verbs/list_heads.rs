@@ -3,21 +3,21 @@
 use crate::support::*;
 
 /// Lists as programs post them, each with only its last request signalled.
-fn lists(network: &Network) -> Vec<Vec<SendWr<'_>>> {
-    let remote = network.far_memory.remote(8192);
-    let of = |op, length| SendWr::new(0, op, [network.near_memory.sge(0, length)]).unsignalled();
+fn lists(pair: &Pair) -> Vec<Vec<SendWr<'_>>> {
+    let remote = pair.b.memory.remote(8192);
+    let of = |op, length| SendWr::new(0, op, [pair.a.memory.sge(0, length)]).unsignalled();
     let mut heads = vec![of(Op::Read(remote), 64), of(Op::FetchAdd { target: remote, add: 1 }, 8)];
     for op in [Op::Send, Op::SendWithImm(1), Op::Write(remote), Op::WriteWithImm(remote, 1)] {
         heads.extend([of(op, 8).inline(), of(op, 128).inline(), of(op, 8), of(op, 4096)]);
     }
-    heads.push(SendWr { sges: vec![network.near_memory.sge(0, 8); 4], ..of(Op::Write(remote), 0) });
+    heads.push(SendWr { sges: vec![pair.a.memory.sge(0, 8); 4], ..of(Op::Write(remote), 0) });
     // Too long for any burst.
     heads.push(of(Op::Write(remote), 16384));
     let mut lists = Vec::new();
     for head in heads {
         for length in [2, 16] {
             let mut list = vec![head.clone(); length - 1];
-            list.push(network.send(1));
+            list.push(pair.inline_send(1));
             lists.push(list);
         }
     }
@@ -26,22 +26,22 @@ fn lists(network: &Network) -> Vec<Vec<SendWr<'_>>> {
 
 /// The EDPM bursts, LDPM bursts and plain doorbells of each list, on an idle queue.
 fn doorbells(as_batch: bool) -> Vec<[u64; 3]> {
-    let network = Network::new();
-    let cq = network.near.context.create_cq(64).unwrap();
+    let pair = Pair::for_many();
+    let cq = pair.a.host.context.create_cq(64).unwrap();
     let send_ops = if as_batch { ALL_SEND_OPS } else { 0 };
-    let Connection { near, far } = network.connect(&QpConfig { send_ops, ..QpConfig::rc(&cq) });
+    let Connection { near, far } = pair.add_connection(&QpConfig { send_ops, ..QpConfig::rc(&cq) });
     let post = |list: &Vec<SendWr>| {
         let receives = list.iter().filter(|request| request.op.consumes_receive()).count();
-        network.expect(&far, receives);
+        pair.expect(&far, receives);
         let Paths { edpm, ldpm, plain } = Paths::taken_by(|| match as_batch {
             true => near.post_batch(list).unwrap(),
             false => near.post_send(list).unwrap(),
         });
         assert_eq!(statuses(&take(&cq, 1)), [(1, IBV_WC_SUCCESS)]);
-        take(&network.far_cq, receives);
+        take(&pair.b.recv_cq, receives);
         [edpm, ldpm, plain]
     };
-    lists(&network).iter().map(post).collect()
+    lists(&pair).iter().map(post).collect()
 }
 
 #[test]

@@ -8,19 +8,19 @@ const NEW: u64 = 99;
 
 /// Posts `old` sends to a peer that never answers, while another thread resets the QP and gives it a
 /// new peer. Checks that the new peer gets just the sends that then complete, and gives their ids.
-fn sends_across_a_reset(network: &Network, hold: &mut Hold, old: u64, as_batch: bool) -> Vec<u64> {
-    let cq = network.near.context.create_cq(64).unwrap();
+fn sends_across_a_reset(pair: &Pair, hold: &mut Hold, old: u64, as_batch: bool) -> Vec<u64> {
+    let cq = pair.a.host.context.create_cq(64).unwrap();
     let config = QpConfig { send_ops: ALL_SEND_OPS, ..QpConfig::rc(&cq) };
-    let (qp, link) = (network.near.pd.create_qp(&config).unwrap(), &network.link);
-    let [silent, peer] = [(); 2].map(|()| network.far_qp());
+    let (qp, link) = (pair.a.host.pd.create_qp(&config).unwrap(), &pair.link);
+    let [silent, peer] = [(); 2].map(|()| pair.far_qp());
     qp.connect(&silent.endpoint(link).unwrap(), link).unwrap();
     peer.to_init(link).unwrap();
-    network.expect(&peer, 8);
+    pair.expect(&peer, 8);
     let reconnect = || {
         qp.move_to(IBV_QPS_RESET).unwrap();
         connect_pair(&qp, &peer, link).unwrap();
     };
-    let sends = Vec::from_iter((1..=old).map(|id| network.send(id)));
+    let sends = Vec::from_iter((1..=old).map(|id| pair.inline_send(id)));
     let refusal = if as_batch {
         let mut batch = qp.start_batch().unwrap();
         sends.iter().for_each(|send| batch.push(send));
@@ -31,10 +31,10 @@ fn sends_across_a_reset(network: &Network, hold: &mut Hold, old: u64, as_batch: 
     };
     assert!(matches!(refusal, None | Some(EINVAL)), "{hold}: {refusal:?}");
 
-    qp.post_send(&[network.send(NEW)]).unwrap();
+    qp.post_send(&[pair.inline_send(NEW)]).unwrap();
     let mut arrived = Vec::new();
     wait_until(|| {
-        arrived.extend(poll(&network.far_cq, 8).iter().map(|it| u64::from(it.imm_or_key)));
+        arrived.extend(poll(&pair.b.recv_cq, 8).iter().map(|it| u64::from(it.imm_or_key)));
         // After a violation the new send may never come.
         assert!(counters().violations.is_empty(), "{hold}: the new peer got {arrived:?}");
         arrived.contains(&NEW)
@@ -46,10 +46,10 @@ fn sends_across_a_reset(network: &Network, hold: &mut Hold, old: u64, as_batch: 
 #[test]
 fn a_batch_from_before_a_reset_never_reaches_the_new_peer() {
     uncounted(ours()).test(|| {
-        let network = Network::new();
+        let pair = Pair::for_many();
         for old in [3, 1] {
             for_each_hold(5, |hold| {
-                assert_eq!(sends_across_a_reset(&network, hold, old, true), [NEW], "{hold}");
+                assert_eq!(sends_across_a_reset(&pair, hold, old, true), [NEW], "{hold}");
             });
         }
     });
@@ -58,10 +58,10 @@ fn a_batch_from_before_a_reset_never_reaches_the_new_peer() {
 #[test]
 fn a_list_comes_wholly_before_a_reset_or_wholly_after_it() {
     uncounted(ours()).test(|| {
-        let network = Network::new();
+        let pair = Pair::for_many();
         for old in [3, 1] {
             for_each_hold(7, |hold| {
-                let arrived = sends_across_a_reset(&network, hold, old, false);
+                let arrived = sends_across_a_reset(&pair, hold, old, false);
                 assert!([1, old as usize + 1].contains(&arrived.len()), "{hold}: {arrived:?}");
             });
         }
@@ -71,18 +71,18 @@ fn a_list_comes_wholly_before_a_reset_or_wholly_after_it() {
 #[test]
 fn receives_come_wholly_before_a_reset_or_wholly_after_it() {
     uncounted(ours()).test(|| {
-        let network = Network::new();
-        let (cq, old) = (network.near.context.create_cq(64).unwrap(), network.receives(1..=2));
+        let pair = Pair::for_many();
+        let (cq, old) = (pair.a.host.context.create_cq(64).unwrap(), pair.a.receives(1..=2));
         for_each_hold(5, |hold| {
-            let Connection { near, far } = network.connect(&QpConfig::rc(&cq));
+            let Connection { near, far } = pair.add_connection(&QpConfig::rc(&cq));
             let reconnect = || {
                 [&near, &far].iter().for_each(|qp| qp.move_to(IBV_QPS_RESET).unwrap());
-                connect_pair(&near, &far, &network.link).unwrap();
+                connect_pair(&near, &far, &pair.link).unwrap();
             };
             let mut list = RecvList::new(&old);
             _ = hold.race(|| near.post_recv_list(&mut list), reconnect);
-            near.post_recv(&network.receives([NEW; 3])).unwrap();
-            (0..3).for_each(|_| network.send_back(&far, 0));
+            near.post_recv(&pair.a.receives([NEW; 3])).unwrap();
+            (0..3).for_each(|_| pair.send_back(&far, 0));
             let filled = ids(&take(&cq, 3));
             assert!(filled == [NEW; 3] || filled == [1, 2, NEW], "{hold}: {filled:?}");
         });
@@ -92,13 +92,13 @@ fn receives_come_wholly_before_a_reset_or_wholly_after_it() {
 #[test]
 fn a_post_that_races_the_error_state_is_flushed_once() {
     uncounted(ours()).test(|| {
-        let network = Network::new();
-        let (cq, link) = (network.near.context.create_cq(64).unwrap(), &network.link);
-        let silent = network.far_qp();
-        let (sends, receives) = ([network.send(1).unsignalled()], network.receives([1]));
+        let pair = Pair::for_many();
+        let (cq, link) = (pair.a.host.context.create_cq(64).unwrap(), &pair.link);
+        let silent = pair.far_qp();
+        let (sends, receives) = ([pair.inline_send(1).unsignalled()], pair.a.receives([1]));
         for (is_connected, is_send) in [(true, true), (true, false), (false, false)] {
             for_each_hold(7, |hold| {
-                let qp = network.near.pd.create_qp(&QpConfig::rc(&cq)).unwrap();
+                let qp = pair.a.host.pd.create_qp(&QpConfig::rc(&cq)).unwrap();
                 match is_connected {
                     true => qp.connect(&silent.endpoint(link).unwrap(), link).unwrap(),
                     false => qp.to_init(link).unwrap(),
@@ -119,13 +119,13 @@ fn a_post_that_races_the_error_state_is_flushed_once() {
 #[test]
 fn a_new_xrc_srq_gets_no_completion_of_the_one_whose_number_it_takes() {
     uncounted(inert()).test(|| {
-        let network = Network::new();
-        let Host { context, pd } = &network.near;
+        let pair = Pair::for_many();
+        let Host { context, pd } = &pair.a.host;
         let (xrcd, cq) = (context.open_xrcd(None).unwrap(), context.create_cq(64).unwrap());
         let mut ring = CqRing::of(&cq);
         let mut filled_srq = |ids: [u64; 3]| {
             let srq = xrcd.create_srq(pd, &cq, 4, 1).unwrap();
-            srq.post(&network.receives(ids)).unwrap();
+            srq.post(&pair.a.receives(ids)).unwrap();
             ids.iter().for_each(|id| ring.push(Cqe::xrc_receive(srq.number().unwrap(), *id)));
             srq
         };
@@ -136,7 +136,7 @@ fn a_new_xrc_srq_gets_no_completion_of_the_one_whose_number_it_takes() {
             let ((), new) = hold.race(|| drop(old), || filled_srq([11, 12, 13]));
             reuses += usize::from(new.number().unwrap() == number);
             assert_eq!(ids(&poll_all(&cq, 8)), [11, 12, 13], "{hold}");
-            assert_eq!(new.post(&network.receives(0..5)), refused(ENOMEM, 4), "{hold}");
+            assert_eq!(new.post(&pair.a.receives(0..5)), refused(ENOMEM, 4), "{hold}");
         });
         assert!(reuses > 0);
     });
@@ -179,23 +179,23 @@ const EACH_KIND_OF_CQ: [CreateCq; 3] = [
 /// An SRQ of 8 has six completions waiting, of which a QP that is destroyed has every other one.
 /// With `has_backlog`, a third QP's CQE came after them and that QP is gone.
 fn assert_an_srq_keeps_its_depth(
-    network: &Network,
+    pair: &Pair,
     hold: &mut Hold,
     holds_poll: bool,
     has_backlog: bool,
     cq: Cq,
 ) {
-    let srq = network.near.pd.create_srq(8, 1).unwrap();
+    let srq = pair.a.host.pd.create_srq(8, 1).unwrap();
     // A destruction that must first remove an SQ from the CQ would wait there for the poll.
-    let send_cq = network.near.context.create_cq(64).unwrap();
+    let send_cq = pair.a.host.context.create_cq(64).unwrap();
     let config = QpConfig { srq: Some(srq.clone()), send_cq, ..QpConfig::rc(&cq) };
-    let qps = [(); 2].map(|()| network.connect_to_nowhere(&config));
-    srq.post(&network.receives(0..8)).unwrap();
+    let qps = [(); 2].map(|()| pair.connect_to_nowhere(&config));
+    srq.post(&pair.a.receives(0..8)).unwrap();
     let mut ring = CqRing::of(&cq);
     (0..6).for_each(|id| ring.push(Cqe::shared_receive(&qps[id % 2], id as u64)));
     if has_backlog {
-        let gone = network.connect_to_nowhere(&QpConfig::rc(&cq));
-        gone.post_send(&[network.send(NEW)]).unwrap();
+        let gone = pair.connect_to_nowhere(&QpConfig::rc(&cq));
+        gone.post_send(&[pair.inline_send(NEW)]).unwrap();
         ring.push(Cqe::sends(&gone, 1));
     }
     let [doomed, _staying] = qps;
@@ -203,31 +203,25 @@ fn assert_an_srq_keeps_its_depth(
     polled.retain(|id| id % 2 == 1);
     polled.extend(ids(&poll_all(&cq, 8)));
     assert_eq!(polled, [1, 3, 5], "{hold}");
-    assert_eq!(srq.post(&network.receives(0..7)), refused(ENOMEM, 6), "{hold}");
+    assert_eq!(srq.post(&pair.a.receives(0..7)), refused(ENOMEM, 6), "{hold}");
 }
 
 #[test]
 fn an_srq_keeps_its_depth_when_a_qp_is_destroyed_during_a_poll() {
     uncounted(inert()).test(|| {
-        let network = Network::new();
+        let pair = Pair::for_many();
         for create_cq in EACH_KIND_OF_CQ {
             for_each_hold(7, |hold| {
-                assert_an_srq_keeps_its_depth(
-                    &network,
-                    hold,
-                    true,
-                    false,
-                    create_cq(&network.near),
-                );
+                assert_an_srq_keeps_its_depth(&pair, hold, true, false, create_cq(&pair.a.host));
             });
         }
         for_each_hold(3, |hold| {
             assert_an_srq_keeps_its_depth(
-                &network,
+                &pair,
                 hold,
                 true,
                 true,
-                EACH_KIND_OF_CQ[0](&network.near),
+                EACH_KIND_OF_CQ[0](&pair.a.host),
             );
         });
     });
@@ -236,14 +230,14 @@ fn an_srq_keeps_its_depth_when_a_qp_is_destroyed_during_a_poll() {
 #[test]
 fn an_srq_keeps_its_depth_when_a_poll_comes_during_a_qps_destruction() {
     uncounted(inert()).test(|| {
-        let network = Network::new();
+        let pair = Pair::for_many();
         for_each_hold(CONTROL_STRIDE, |hold| {
             assert_an_srq_keeps_its_depth(
-                &network,
+                &pair,
                 hold,
                 false,
                 false,
-                EACH_KIND_OF_CQ[0](&network.near),
+                EACH_KIND_OF_CQ[0](&pair.a.host),
             );
         });
     });
@@ -252,21 +246,21 @@ fn an_srq_keeps_its_depth_when_a_poll_comes_during_a_qps_destruction() {
 #[test]
 fn a_reset_during_a_poll_drops_only_that_qps_completions() {
     uncounted(inert()).test(|| {
-        let network = Network::new();
+        let pair = Pair::for_many();
         for create_cq in EACH_KIND_OF_CQ {
             for_each_hold(7, |hold| {
-                let cq = create_cq(&network.near);
-                let qps = [(); 2].map(|()| network.connect_to_nowhere(&QpConfig::rc(&cq)));
+                let cq = create_cq(&pair.a.host);
+                let qps = [(); 2].map(|()| pair.connect_to_nowhere(&QpConfig::rc(&cq)));
                 let mut ring = CqRing::of(&cq);
                 for id in 0..6 {
                     let qp = &qps[id as usize % 2];
-                    qp.post_send(&[network.send(id)]).unwrap();
+                    qp.post_send(&[pair.inline_send(id)]).unwrap();
                     ring.push(Cqe::sends(qp, id as u16 / 2 + 1));
                 }
                 let start_again = || {
                     qps[0].move_to(IBV_QPS_RESET).unwrap();
-                    qps[0].connect(&nowhere(), &network.link).unwrap();
-                    qps[0].post_send(&network.writes([NEW; 3])).unwrap();
+                    qps[0].connect(&nowhere(), &pair.link).unwrap();
+                    qps[0].post_send(&pair.inline_writes([NEW; 3])).unwrap();
                     ring.push(Cqe::sends(&qps[0], 1));
                 };
                 let mut polled = poll_against(hold, true, &cq, start_again);

@@ -3,21 +3,21 @@
 use crate::support::*;
 
 struct Sleeper {
-    network: Network,
+    pair: Pair,
     channel: Channel,
     cq: Cq,
 }
 
 impl Sleeper {
     fn new() -> Self {
-        let network = Network::new();
-        let channel = network.near.context.create_channel().unwrap();
-        let cq = network.near.context.create_cq_on(256, Some(&channel)).unwrap();
-        Self { network, channel, cq }
+        let pair = Pair::for_many();
+        let channel = pair.a.host.context.create_channel().unwrap();
+        let cq = pair.a.host.context.create_cq_on(256, Some(&channel)).unwrap();
+        Self { pair, channel, cq }
     }
 
     fn connect(&self) -> Connection {
-        self.network.connect(&QpConfig::rc(&self.cq))
+        self.pair.add_connection(&QpConfig::rc(&self.cq))
     }
 
     /// Sleeps until an event, and gives what one poll then finds.
@@ -33,16 +33,16 @@ impl Sleeper {
 
     /// An unsignalled send is under way at the arming, and finishes long before a signalled one.
     fn wait_for_a_slow_peer(&self, Connection { near, far }: &Connection, first: SendWr) {
-        let network = &self.network;
+        let pair = &self.pair;
         near.post_send(&[first.unsignalled()]).unwrap();
         self.cq.arm(false).unwrap();
-        near.post_send(&[network.send(2)]).unwrap();
-        network.expect(far, 1);
-        take(&network.far_cq, 1);
+        near.post_send(&[pair.inline_send(2)]).unwrap();
+        pair.expect(far, 1);
+        take(&pair.b.recv_cq, 1);
         self.assert_undisturbed();
-        network.expect(far, 1);
+        pair.expect(far, 1);
         assert_eq!(self.wake(), [2]);
-        take(&network.far_cq, 1);
+        take(&pair.b.recv_cq, 1);
     }
 }
 
@@ -51,7 +51,7 @@ fn a_new_cqs_first_event_comes_with_the_completion() {
     on_both(&[], || {
         for flags in [IBV_SEND_INLINE, 0] {
             let sleeper = Sleeper::new();
-            let first = SendWr { flags, ..sleeper.network.send(1) };
+            let first = SendWr { flags, ..sleeper.pair.inline_send(1) };
             sleeper.wait_for_a_slow_peer(&sleeper.connect(), first);
             sleeper.assert_undisturbed();
         }
@@ -62,15 +62,15 @@ fn a_new_cqs_first_event_comes_with_the_completion() {
 fn a_program_that_has_slept_once_is_not_woken_in_vain_after_a_busy_spell() {
     on_both(&[], || {
         let sleeper = Sleeper::new();
-        let (network, connection) = (&sleeper.network, sleeper.connect());
+        let (pair, connection) = (&sleeper.pair, sleeper.connect());
         sleeper.cq.arm(false).unwrap();
-        connection.near.post_send(&network.writes([0])).unwrap();
+        connection.near.post_send(&pair.inline_writes([0])).unwrap();
         assert_eq!(sleeper.wake(), [0]);
         for _ in 0..400 {
-            connection.near.post_send(&network.writes([0])).unwrap();
+            connection.near.post_send(&pair.inline_writes([0])).unwrap();
             take(&sleeper.cq, 1);
         }
-        sleeper.wait_for_a_slow_peer(&connection, network.send(1));
+        sleeper.wait_for_a_slow_peer(&connection, pair.inline_send(1));
     });
 }
 
@@ -78,20 +78,20 @@ fn a_program_that_has_slept_once_is_not_woken_in_vain_after_a_busy_spell() {
 fn a_server_that_tells_64_clients_wakes_once_for_each_message() {
     on_both(&[], || {
         let sleeper = Sleeper::new();
-        let (network, cq) = (&sleeper.network, &sleeper.cq);
+        let (pair, cq) = (&sleeper.pair, &sleeper.cq);
         let clients = [(); 64].map(|()| sleeper.connect());
         cq.arm(false).unwrap();
         for message in 0..6 {
-            clients[0].near.post_recv(&network.receives([message])).unwrap();
-            network.send_back(&clients[0].far, 0);
+            clients[0].near.post_recv(&pair.a.receives([message])).unwrap();
+            pair.send_back(&clients[0].far, 0);
             assert_eq!(sleeper.wake(), [message]);
-            let news = [network.send(message).unsignalled()];
+            let news = [pair.inline_send(message).unsignalled()];
             clients.iter().for_each(|client| client.near.post_send(&news).unwrap());
             cq.arm(false).unwrap();
             assert_eq!(poll_all(cq, 8), []);
             // The clients are slow, so the server is asleep when its sends finish.
-            clients.iter().for_each(|client| network.expect(&client.far, 1));
-            take(&network.far_cq, clients.len());
+            clients.iter().for_each(|client| pair.expect(&client.far, 1));
+            take(&pair.b.recv_cq, clients.len());
             sleeper.assert_undisturbed();
         }
     });
@@ -102,20 +102,20 @@ fn a_server_that_tells_64_clients_wakes_once_for_each_message() {
 fn a_completion_raises_an_event_after_an_added_signal_raised_an_empty_one() {
     ours().test(|| {
         let sleeper = Sleeper::new();
-        let (network, clients) = (&sleeper.network, [(); 2].map(|()| sleeper.connect()));
+        let (pair, clients) = (&sleeper.pair, [(); 2].map(|()| sleeper.connect()));
         for Connection { near, .. } in &clients {
             for _ in 0..64 {
-                near.post_send(&network.writes([0])).unwrap();
+                near.post_send(&pair.inline_writes([0])).unwrap();
                 take(&sleeper.cq, 1);
             }
-            near.post_send(&[network.send(1).unsignalled()]).unwrap();
+            near.post_send(&[pair.inline_send(1).unsignalled()]).unwrap();
         }
         sleeper.cq.arm(false).unwrap();
         for Connection { far, .. } in &clients {
-            network.expect(far, 1);
+            pair.expect(far, 1);
             assert_eq!(sleeper.wake(), [0_u64; 0]);
         }
-        clients[0].near.post_send(&network.writes([2])).unwrap();
+        clients[0].near.post_send(&pair.inline_writes([2])).unwrap();
         assert_eq!(sleeper.wake(), [2]);
     });
 }
@@ -124,13 +124,13 @@ fn a_completion_raises_an_event_after_an_added_signal_raised_an_empty_one() {
 fn a_completion_raises_an_event_after_a_reset_flushed_another_qp() {
     ours().test(|| {
         let sleeper = Sleeper::new();
-        let (network, [kept, reset]) = (&sleeper.network, [(); 2].map(|()| sleeper.connect()));
-        reset.near.post_recv(&network.receives([1])).unwrap();
+        let (pair, [kept, reset]) = (&sleeper.pair, [(); 2].map(|()| sleeper.connect()));
+        reset.near.post_recv(&pair.a.receives([1])).unwrap();
         sleeper.cq.arm(false).unwrap();
         reset.near.move_to(IBV_QPS_RESET).unwrap();
         // The flush's CQE raises the event, as on stock, but the program never sees it.
         assert_eq!(sleeper.wake(), [0_u64; 0]);
-        kept.near.post_send(&network.writes([2])).unwrap();
+        kept.near.post_send(&pair.inline_writes([2])).unwrap();
         // A flush of several CQEs may raise more than one.
         let mut wakes = std::iter::repeat_with(|| sleeper.wake());
         assert_eq!(wakes.find(|ids| !ids.is_empty()), Some(vec![2]));

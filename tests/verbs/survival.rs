@@ -5,24 +5,27 @@ use qedr_tests::release_directory;
 use crate::leaks::measurable;
 use crate::support::*;
 
+const LIBRARIES: &[&str] = &["-pthread", "-libverbs", "-ldl"];
+
 #[test]
 fn a_thread_that_is_cancelled_in_a_control_verb_ends_and_leaks_nothing() {
-    let program = compile("cancel.c");
+    let program = compile("cancel.c", LIBRARIES);
     for kernel in [&["--kernel", "write-only"][..], &[]] {
-        _ = measurable(ours()).flags(kernel).run([&program]).passed();
+        _ = measurable(ours()).flags(kernel).run([&program.path]).passed();
     }
 }
 
 #[test]
 fn a_device_opens_after_the_provider_was_loaded_and_unloaded() {
-    let (program, provider) = (compile("unload.c"), release_directory().join("libqedr_rs.so"));
-    _ = ours().run([&*program, &provider]).passed();
+    let (program, provider) =
+        (compile("unload.c", LIBRARIES), release_directory().join("libqedr_rs.so"));
+    _ = ours().run([program.path.as_ref(), provider.as_path()]).passed();
 }
 
 #[test]
 fn a_thread_can_be_cancelled_while_it_waits_to_destroy_a_cq() {
-    let program = compile("cancel_wait.c");
+    let program = compile("cancel_wait.c", LIBRARIES);
     for provider in Provider::BOTH {
-        _ = on(provider).run([&program]).passed();
+        _ = on(provider).run([&program.path]).passed();
     }
 }

@@ -25,7 +25,7 @@ fn first_wait(verb: impl FnOnce(), rival: impl Fn() + Sync, passing: &[Activity]
 /// A CQ on which a QP has sends that are finished and not polled, and which always has a
 /// completion of another QP waiting.
 struct BusyCq<'a> {
-    network: &'a Network,
+    pair: &'a Pair,
     cq: Cq,
     sender: Qp,
     receiver: Qp,
@@ -33,24 +33,24 @@ struct BusyCq<'a> {
 }
 
 impl<'a> BusyCq<'a> {
-    fn new(network: &'a Network, is_signalled: bool) -> Self {
-        let cq = network.near.context.create_cq_ex(256, None).unwrap();
+    fn new(pair: &'a Pair, is_signalled: bool) -> Self {
+        let cq = pair.a.host.context.create_cq_ex(256, None).unwrap();
         let config = QpConfig { send_ops: ALL_SEND_OPS, ..QpConfig::rc(&cq) };
-        let [sender, receiver] = [(); 2].map(|()| network.connect_to_nowhere(&config));
+        let [sender, receiver] = [(); 2].map(|()| pair.connect_to_nowhere(&config));
         let mut nic = ScriptedNic::new(&cq, std::slice::from_ref(&sender));
         for number in 1..=3 {
-            let send = network.send(number);
+            let send = pair.inline_send(number);
             sender.post_send(&[if is_signalled { send } else { send.unsignalled() }]).unwrap();
             nic.see_post(0);
             nic.finish(0, number);
         }
-        let busy = Self { network, cq, sender, receiver, nic: Mutex::new(nic) };
+        let busy = Self { pair, cq, sender, receiver, nic: Mutex::new(nic) };
         (0..2).for_each(|_| busy.receive());
         busy
     }
 
     fn receive(&self) {
-        self.receiver.post_recv(&self.network.receives([0])).unwrap();
+        self.receiver.post_recv(&self.pair.a.receives([0])).unwrap();
         self.nic.lock().unwrap().deliver(Cqe::receive(&self.receiver, 8));
     }
 
@@ -64,14 +64,14 @@ impl<'a> BusyCq<'a> {
 #[test]
 fn a_poll_or_an_arming_returns_wherever_a_poster_is_preempted() {
     uncounted(inert()).test(|| {
-        let network = Network::new();
+        let pair = Pair::for_many();
         for (is_signalled, as_batch) in [(true, false), (false, false), (true, true), (false, true)]
         {
             for arms in [false, true] {
-                let busy = BusyCq::new(&network, is_signalled);
+                let busy = BusyCq::new(&pair, is_signalled);
                 // The rival's polls must not make the queue idle, or the poster has no need to look.
-                busy.sender.post_send(&[network.send(4)]).unwrap();
-                let request = [network.send(5).unsignalled()];
+                busy.sender.post_send(&[pair.inline_send(4)]).unwrap();
+                let request = [pair.inline_send(5).unsignalled()];
                 let mut list = SendList::new(&request);
                 let post = || match as_batch {
                     true => busy.sender.post_batch(&request).unwrap(),
@@ -89,11 +89,11 @@ fn a_poll_or_an_arming_returns_wherever_a_poster_is_preempted() {
 #[test]
 fn a_post_bursts_wherever_a_poll_is_preempted() {
     uncounted(inert()).test(|| {
-        let network = Network::new();
+        let pair = Pair::for_many();
         for_each_hold(13, |hold| {
-            let busy = BusyCq::new(&network, true);
+            let busy = BusyCq::new(&pair, true);
             let before = busy.nic.lock().unwrap().tally.edpm;
-            let post = || busy.sender.post_send(&[network.send(4)]).unwrap();
+            let post = || busy.sender.post_send(&[pair.inline_send(4)]).unwrap();
             let mut completions = [ibv_wc::default(); 4];
             hold.race(|| busy.cq.poll_into(&mut completions).unwrap(), post);
             let mut nic = busy.nic.lock().unwrap();
@@ -106,14 +106,13 @@ fn a_post_bursts_wherever_a_poll_is_preempted() {
 #[test]
 fn a_post_returns_wherever_a_poll_or_an_arming_is_preempted() {
     uncounted(inert()).test(|| {
-        let network = Network::new();
+        let pair = Pair::for_many();
         for arms in [false, true] {
-            let cq = network.near.context.create_cq(4096).unwrap();
-            let qp =
-                network.connect_to_nowhere(&QpConfig { send_depth: 4096, ..QpConfig::rc(&cq) });
+            let cq = pair.a.host.context.create_cq(4096).unwrap();
+            let qp = pair.connect_to_nowhere(&QpConfig { send_depth: 4096, ..QpConfig::rc(&cq) });
             let nic = Mutex::new(ScriptedNic::new(&cq, std::slice::from_ref(&qp)));
             let post = || {
-                qp.post_send(&[network.send(0).unsignalled()]).unwrap();
+                qp.post_send(&[pair.inline_send(0).unsignalled()]).unwrap();
                 let mut nic = nic.lock().unwrap();
                 nic.read_wqe(0);
                 let sends = nic.tally.sends;
@@ -130,17 +129,16 @@ fn a_post_returns_wherever_a_poll_or_an_arming_is_preempted() {
 #[test]
 fn a_verb_that_must_wait_for_a_preempted_one_sleeps() {
     uncounted(inert()).test(|| {
-        let network = Network::new();
-        let (busy, srq) =
-            (BusyCq::new(&network, true), network.near.pd.create_srq(1024, 1).unwrap());
+        let pair = Pair::for_many();
+        let (busy, srq) = (BusyCq::new(&pair, true), pair.a.host.pd.create_srq(1024, 1).unwrap());
         let deep = QpConfig { send_depth: 1024, recv_depth: 1024, ..QpConfig::rc(&busy.cq) };
-        let qp = network.connect_to_nowhere(&deep);
-        let send = || qp.post_send(&[network.send(0)]).unwrap();
-        let receive = || qp.post_recv(&network.receives([0])).unwrap();
-        let share = || srq.post(&network.receives([0])).unwrap();
+        let qp = pair.connect_to_nowhere(&deep);
+        let send = || qp.post_send(&[pair.inline_send(0)]).unwrap();
+        let receive = || qp.post_recv(&pair.a.receives([0])).unwrap();
+        let share = || srq.post(&pair.a.receives([0])).unwrap();
         let poll = || _ = busy.cq.poll(1).unwrap();
         let (refill, arm) = (|| busy.poll_and_refill(), || busy.cq.arm(false).unwrap());
-        let churn = || drop(network.near.pd.create_qp(&QpConfig::rc(&busy.cq)).unwrap());
+        let churn = || drop(pair.a.host.pd.create_qp(&QpConfig::rc(&busy.cq)).unwrap());
         type Verb<'a> = &'a (dyn Fn() + Sync);
         let pairs: [(&str, Verb, Verb); 6] = [
             ("two sends", &send, &send),
@@ -159,9 +157,9 @@ fn a_verb_that_must_wait_for_a_preempted_one_sleeps() {
 #[test]
 fn a_post_sleeps_through_an_open_batch_and_a_poll_gets_past_an_open_poll() {
     uncounted(inert()).test(|| {
-        let network = Network::new();
-        let busy = BusyCq::new(&network, true);
-        let post = || busy.sender.post_send(&[network.send(4)]).unwrap();
+        let pair = Pair::for_many();
+        let busy = BusyCq::new(&pair, true);
+        let post = || busy.sender.post_send(&[pair.inline_send(4)]).unwrap();
         let activities = thread::scope(|scope| {
             let batch = busy.sender.start_batch().unwrap();
             let poster = Watched::start(scope, post).after(&[Running]);

@@ -7,28 +7,28 @@ fn a_program_that_arms_once_and_reads_no_event_gets_bursts_and_seldom_rings() {
     const MESSAGES: u64 = 2048;
     uncounted(ours()).test(|| {
         for has_two_cqs in [false, true] {
-            let network = Network::new();
-            let channel = network.near.context.create_channel().unwrap();
+            let pair = Pair::for_many();
+            let channel = pair.a.host.context.create_channel().unwrap();
             let armed_cq = || {
-                let cq = network.near.context.create_cq_on(256, Some(&channel)).unwrap();
+                let cq = pair.a.host.context.create_cq_on(256, Some(&channel)).unwrap();
                 cq.arm(false).map(|()| cq).unwrap()
             };
             let send_cq = armed_cq();
             let recv_cq = if has_two_cqs { armed_cq() } else { send_cq.clone() };
             let config = QpConfig { recv_cq, send_depth: 256, ..QpConfig::rc(&send_cq) };
-            let Connection { near, far } = network.connect(&config);
+            let Connection { near, far } = pair.add_connection(&config);
             let before = counters();
             for number in 1..=MESSAGES {
                 // The peer's sends are not inline, so all EDPM is this program's.
-                near.post_recv(&network.receives([0])).unwrap();
-                network.send_back(&far, 0);
+                near.post_recv(&pair.a.receives([0])).unwrap();
+                pair.send_back(&far, 0);
                 wait_until(|| ids(&poll(&config.recv_cq, 16)).contains(&0));
                 poll(&send_cq, 16);
-                network.expect(&far, 1);
-                let reply = network.send(number);
+                pair.expect(&far, 1);
+                let reply = pair.inline_send(number);
                 near.post_send(&[if number % 64 == 0 { reply } else { reply.unsignalled() }])
                     .unwrap();
-                take(&network.far_cq, 1);
+                take(&pair.b.recv_cq, 1);
             }
             let after = counters();
             let (edpm, rings) =
@@ -52,7 +52,7 @@ enum Lateness {
 
 /// A program that arms, polls and reads its events in random orders.
 struct Program<'a> {
-    network: &'a Network,
+    pair: &'a Pair,
     channel: Channel,
     cq: Cq,
     connection: Connection,
@@ -64,13 +64,13 @@ struct Program<'a> {
 }
 
 impl<'a> Program<'a> {
-    fn new(network: &'a Network, seed: u64) -> Self {
-        let channel = network.near.context.create_channel().unwrap();
-        let cq = network.near.context.create_cq_on(256, Some(&channel)).unwrap();
-        let connection = network.connect(&QpConfig { send_depth: 256, ..QpConfig::rc(&cq) });
+    fn new(pair: &'a Pair, seed: u64) -> Self {
+        let channel = pair.a.host.context.create_channel().unwrap();
+        let cq = pair.a.host.context.create_cq_on(256, Some(&channel)).unwrap();
+        let connection = pair.add_connection(&QpConfig { send_depth: 256, ..QpConfig::rc(&cq) });
         let random = fastrand::Rng::with_seed(seed);
         Self {
-            network,
+            pair,
             channel,
             cq,
             connection,
@@ -85,17 +85,14 @@ impl<'a> Program<'a> {
         // Most receives are older than the arming, so their CQEs do not show that the NIC heard it.
         if self.receives == 0 {
             self.receives = self.random.usize(1..16);
-            self.connection
-                .near
-                .post_recv(&self.network.receives(0..self.receives as u64))
-                .unwrap();
+            self.connection.near.post_recv(&self.pair.a.receives(0..self.receives as u64)).unwrap();
         }
-        self.network.send_back(&self.connection.far, flags);
+        self.pair.send_back(&self.connection.far, flags);
         (self.receives, self.unpolled) = (self.receives - 1, self.unpolled + 1);
     }
 
     fn write(&mut self, is_signalled: bool) {
-        let write = self.network.writes([0]).remove(0);
+        let write = self.pair.inline_writes([0]).remove(0);
         let write = if is_signalled { write } else { write.unsignalled() };
         self.connection.near.post_send(&[write]).unwrap();
         self.unpolled += usize::from(is_signalled);
@@ -171,9 +168,9 @@ impl<'a> Program<'a> {
 }
 
 fn assert_no_wake_up_is_lost(lateness: Lateness) {
-    let network = Network::new();
+    let pair = Pair::for_many();
     for seed in 0..80 {
-        let mut program = Program::new(&network, seed);
+        let mut program = Program::new(&pair, seed);
         for round in 0..4 {
             // A long spell lets the provider start to add signals.
             program.chatter(if seed % 4 == 0 && round < 2 { 200 } else { 4 });

@@ -1,8 +1,8 @@
 //! The emulated kernel, held to the real one.
 
+use qedr_tests::compile::compile;
 use qedr_tests::{Emulated, Provider};
 
-use crate::compile::compile;
 use crate::guest::{Guest, on_both_providers};
 
 on_both_providers!(every_control_verb_answers_alike);

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use qedr_client::sys::*;
 use qedr_client::{Link, Op, QpConfig, SendWr, connect_pair};
+use qedr_tests::compile::{compile, output_of};
 use qedr_tests::{Provider, wait_until};
 
-use crate::compile::{compile, output_of};
 use crate::guest::{self, Guest};
 use crate::nic::{Nic, PATIENCE};
 
@@ -69,7 +69,7 @@ fn a_cq_grows_from_4096_to_16384_and_holds_as_many_unpolled_completions() {
 #[test]
 #[ignore = "needs `cargo xtask test --vm`"]
 fn a_storage_target_grows_its_cq_twice() {
-    let program = compile("../../verbs/c/storage.c", &["-libverbs"]);
+    let program = compile("storage.c", &["-libverbs"]);
     let outcome = Guest::new(Provider::Ours, "--strict").run([&program.path]).passed();
     assert!(outcome.stdout.contains("32 queues, a CQ of 16384"), "{outcome}");
 }

@@ -3,9 +3,6 @@
 //! A boot is slow, so each test does much in one. `cargo xtask test --vm` gets what they need, and
 //! runs them.
 
-#[allow(dead_code)]
-#[path = "../programs/compile.rs"]
-mod compile;
 mod control;
 mod doctor;
 mod early_errors;

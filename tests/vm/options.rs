@@ -5,9 +5,9 @@ use std::process::Command;
 use qedr_client::sys::{IBV_ATOMIC_NONE, IBV_QPS_RESET};
 use qedr_client::{Context, Link, Op, QpConfig, RecvWr, SendWr, connect_pair};
 use qedr_emu_api::Fault;
+use qedr_tests::compile::{compile, output_of};
 use qedr_tests::{Body, Emulated, Provider};
 
-use crate::compile::{compile, output_of};
 use crate::guest::{self, Guest};
 
 #[test]

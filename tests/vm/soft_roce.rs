@@ -8,9 +8,9 @@ use std::{fs, thread};
 use qedr_emu_api::RecordKind;
 use qedr_hsi::DbRoceDpmData;
 use qedr_tests::Provider;
+use qedr_tests::compile::{compile, output_of};
 use zerocopy::FromBytes;
 
-use crate::compile::{compile, output_of};
 use crate::guest::{self, Guest, Outcome, on_both_providers};
 
 const EXCHANGES: usize = 20;

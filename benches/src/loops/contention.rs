@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use qedr_client::sys::*;
 use qedr_client::*;
+use qedr_tests::ScriptedNic;
 use qedr_tests::loops::{DEPTH, MESSAGE_BYTES, POLL_ENTRIES};
-use qedr_tests::{ScriptedNic, nowhere};
 use serde::{Deserialize, Serialize};
 
 use crate::calls;
@@ -42,8 +42,7 @@ pub fn measure(context: &Context) -> Result<Contention> {
     let (pd, cq) = (context.alloc_pd()?, context.create_cq(DEPTH)?);
     let config = QpConfig { send_depth: DEPTH, ..QpConfig::rc(&cq) };
     let (qps, memory) = ([pd.create_qp(&config)?, pd.create_qp(&config)?], pd.register(4096)?);
-    qps.iter().try_for_each(|qp| qp.connect(&nowhere(), &Link::default()))?;
-    let (mut nic, progress) = (ScriptedNic::new(&cq, &qps), Progress::default());
+    let (mut nic, progress) = (ScriptedNic::connect(&cq, &qps)?, Progress::default());
     Ok(thread::scope(|scope| {
         for (index, qp) in qps.iter().enumerate() {
             let (memory, progress) = (&memory, &progress);
@@ -81,8 +80,7 @@ fn poll(cq: &Cq, nic: &mut ScriptedNic, progress: &Progress) -> Contention {
     let lasted = loop {
         for (index, finished) in finished.iter_mut().enumerate() {
             let posted = progress.posted[index].0.load(Acquire);
-            (*finished..posted).for_each(|_| nic.read_wqe(index));
-            nic.finish(index, posted);
+            nic.finish_next(index, posted - *finished);
             *finished = posted;
         }
         let before = Instant::now();

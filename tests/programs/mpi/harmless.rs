@@ -4,12 +4,12 @@ use std::fs;
 use std::process::Command;
 
 use qedr_tests::Emulated;
+use qedr_tests::compile::compile_as;
 use tempfile::TempDir;
 
 use super::stack::{
     MPICH_ON_LIBFABRIC, MPICH_ON_UCX, OPEN_MPI_5_ON_UCX, Stack, conda, on_each_stack,
 };
-use crate::compile::compile_as;
 use crate::pair::take_turn;
 
 #[test]

@@ -7,10 +7,10 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Mutex;
 
 use qedr_emu_api::{Counters, Stats};
+use qedr_tests::compile::compile_as;
 use qedr_tests::{Provider, release_directory, workspace_root};
 use tempfile::TempDir;
 
-use crate::compile::compile_as;
 use crate::pair::take_turn;
 
 /// These keep the libraries' own TCP connections off the host's real interfaces.

@@ -6,9 +6,8 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use qedr_tests::compile::output_of;
 use tempfile::TempDir;
-
-use crate::compile::output_of;
 
 /// Where `python3-pyverbs` puts the suite, and the interpreter that it was built for.
 const SUITE: &str = "/usr/share/doc/rdma-core/tests";

@@ -118,7 +118,7 @@ fn a_cq_grows_during_an_open_poll() {
 #[test]
 fn a_cq_grows_wherever_a_poll_is_preempted() {
     uncounted(ours()).test(|| {
-        let _keeps_the_nics = Network::new();
+        let _keeps_the_nics = Pair::for_many();
         for is_extended in [false, true] {
             for_each_hold(23, |hold| {
                 let mut grower = Grower::new(STEP, is_extended);
@@ -167,39 +167,39 @@ fn a_cq_shrinks_and_grows_again_and_loses_nothing() {
 fn an_srq_serves_qps_of_every_ring_and_counts_once_for_each() {
     ours().test(|| {
         let grower = Grower::new(STEP, false);
-        let (network, depth) = (&grower.network, u64::from(STEP));
-        let srq = network.near.pd.create_srq(STEP, 1).unwrap();
-        let connect = |_| network.connect(&grower.receiver(Some(&srq)));
+        let (pair, depth) = (&grower.pair, u64::from(STEP));
+        let srq = pair.a.host.pd.create_srq(STEP, 1).unwrap();
+        let connect = |_| pair.add_connection(&grower.receiver(Some(&srq)));
         let mut connections = Vec::from_iter((0..8).map(connect));
         grower.grow(8 * STEP);
         connections.extend((0..8).map(connect));
-        srq.post(&network.receives(0..depth)).unwrap();
-        (0..depth).for_each(|id| network.send_back(&connections[id as usize % 16].far, 0));
+        srq.post(&pair.a.receives(0..depth)).unwrap();
+        (0..depth).for_each(|id| pair.send_back(&connections[id as usize % 16].far, 0));
         let mut filled = ids(&take(&grower.cq, STEP as usize));
         filled.sort();
         assert_eq!(filled, Vec::from_iter(0..depth));
-        assert_eq!(srq.post(&network.receives(0..=depth)), refused(libc::ENOMEM, STEP as usize));
+        assert_eq!(srq.post(&pair.a.receives(0..=depth)), refused(libc::ENOMEM, STEP as usize));
     });
 }
 
 #[test]
 fn xrc_srqs_from_before_and_after_a_growth_complete() {
     ours().test(|| {
-        let Grower { network, cq, .. } = &Grower::new(STEP, false);
-        let xrcd = network.near.context.open_xrcd(None).unwrap();
-        let before = xrcd.create_srq(&network.near.pd, cq, STEP, 1).unwrap();
+        let Grower { pair, cq, .. } = &Grower::new(STEP, false);
+        let xrcd = pair.a.host.context.open_xrcd(None).unwrap();
+        let before = xrcd.create_srq(&pair.a.host.pd, cq, STEP, 1).unwrap();
         cq.resize(8 * STEP).unwrap();
-        let after = xrcd.create_srq(&network.near.pd, cq, 7 * STEP, 1).unwrap();
-        let config = QpConfig { kind: IBV_QPT_XRC_SEND, ..QpConfig::rc(&network.far_cq) };
+        let after = xrcd.create_srq(&pair.a.host.pd, cq, 7 * STEP, 1).unwrap();
+        let config = QpConfig { kind: IBV_QPT_XRC_SEND, ..QpConfig::rc(&pair.b.recv_cq) };
         let (sender, target) =
-            (network.far.pd.create_qp(&config).unwrap(), xrcd.create_qp().unwrap());
-        connect_pair(&sender, &target, &network.link).unwrap();
+            (pair.b.host.pd.create_qp(&config).unwrap(), xrcd.create_qp().unwrap());
+        connect_pair(&sender, &target, &pair.link).unwrap();
         for (srq, count) in [(&before, STEP), (&after, 7 * STEP)] {
-            srq.post(&network.receives(0..count.into())).unwrap();
+            srq.post(&pair.a.receives(0..count.into())).unwrap();
             let sends = vec![SendWr::new(0, Op::Send, []).to_srq(srq.number().unwrap()); 64];
             for _ in 0..count / 64 {
                 sender.post_send(&sends).unwrap();
-                take(&network.far_cq, 64);
+                take(&pair.b.recv_cq, 64);
             }
         }
         assert!(take(cq, 8 * STEP as usize).iter().all(|it| it.status == IBV_WC_SUCCESS));
@@ -208,6 +208,7 @@ fn xrc_srqs_from_before_and_after_a_growth_complete() {
 
 #[test]
 fn a_storage_target_grows_its_cq_for_32_queues() {
-    let outcome = ours().flags(["--strict"]).run([&compile("storage.c")]).passed();
+    let outcome =
+        ours().flags(["--strict"]).run([&compile("storage.c", &["-libverbs"]).path]).passed();
     assert!(outcome.stdout.contains("32 queues, a CQ of 16384"), "{outcome}");
 }

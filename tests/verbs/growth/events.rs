@@ -62,14 +62,14 @@ fn an_arming_covers_a_ring_that_is_added_later() {
             grower.add_qp(STEP);
             grower.cq.arm(solicited_only).unwrap();
             grower.grow(8 * STEP);
-            let network = &grower.network;
+            let pair = &grower.pair;
             let config = QpConfig { recv_depth: 4 * STEP, ..grower.receiver(None) };
-            let Connection { near, far } = network.connect(&config);
-            near.post_recv(&network.receives(0..2)).unwrap();
-            network.send_back(&far, 0);
+            let Connection { near, far } = pair.add_connection(&config);
+            near.post_recv(&pair.a.receives(0..2)).unwrap();
+            pair.send_back(&far, 0);
             if solicited_only {
                 assert_eq!(grower.channel.event(A_MOMENT).unwrap(), None);
-                network.send_back(&far, IBV_SEND_SOLICITED);
+                pair.send_back(&far, IBV_SEND_SOLICITED);
             }
             grower.assert_woken();
         }
@@ -79,14 +79,14 @@ fn an_arming_covers_a_ring_that_is_added_later() {
 #[test]
 fn an_arming_that_races_the_growth_covers_the_new_ring() {
     uncounted(ours()).test(|| {
-        let network = Network::new();
-        let context = &network.near.context;
+        let pair = Pair::for_many();
+        let context = &pair.a.host.context;
         for_each_hold(3, |hold| {
             let channel = context.create_channel().unwrap();
             let cq = context.create_cq_on(STEP, Some(&channel)).unwrap();
             hold.race(|| cq.arm(false).unwrap(), || cq.resize(4 * STEP).unwrap());
-            let connection = network.connect(&QpConfig::rc(&cq));
-            connection.near.post_send(&network.writes([1])).unwrap();
+            let connection = pair.add_connection(&QpConfig::rc(&cq));
+            connection.near.post_send(&pair.inline_writes([1])).unwrap();
             assert_eq!(channel.event(PATIENCE).unwrap(), Some(cq.raw()), "{hold}");
         });
     });
@@ -103,9 +103,9 @@ fn a_sleeper_gets_no_added_signal_in_any_ring() {
         grower.grow(8 * STEP);
         grower.add_qp(4 * STEP);
         let (write, before) =
-            ([grower.network.writes([0]).remove(0).unsignalled()], counters().cqes);
+            ([grower.pair.inline_writes([0]).remove(0).unsignalled()], counters().cqes);
         (0..300).for_each(|_| grower.connections[1].near.post_send(&write).unwrap());
-        grower.connections[1].near.post_send(&grower.network.writes([2])).unwrap();
+        grower.connections[1].near.post_send(&grower.pair.inline_writes([2])).unwrap();
         take(&grower.cq, 2);
         assert_eq!(counters().cqes, before + 1);
     });
@@ -162,10 +162,10 @@ fn an_overrun_of_a_later_ring_names_the_programs_cq() {
         grower.add_qp(STEP);
         grower.grow(4 * STEP);
         grower.add_qp(16 * STEP);
-        let writes = grower.network.writes(0..u64::from(16 * STEP));
+        let writes = grower.pair.inline_writes(0..u64::from(16 * STEP));
         grower.connections[1].near.post_send(&writes).unwrap();
         let overrun = AsyncEvent { kind: IBV_EVENT_CQ_ERR, object: grower.cq.raw().addr() };
-        assert_eq!(grower.network.near.context.async_event(PATIENCE).unwrap(), Some(overrun));
+        assert_eq!(grower.pair.a.host.context.async_event(PATIENCE).unwrap(), Some(overrun));
     });
     // The body returns only if the CQ can be destroyed after that acknowledgement.
     let outcome = ours().call(&body, ());

@@ -8,7 +8,7 @@ use crate::leaks::{assert_no_leak, measurable};
 fn a_qp_of_any_ring_names_the_programs_cq() {
     ours().test(|| {
         let grower = Grower::with_three_rings(false);
-        let both = grower.network.connect(&QpConfig::rc(&grower.cq));
+        let both = grower.pair.add_connection(&QpConfig::rc(&grower.cq));
         let senders = grower.connections.iter().map(|it| (&it.near, &grower.other_cq));
         for (qp, recv_cq) in senders.chain([(&both.near, &grower.cq)]) {
             let (expected, queried) =
@@ -27,11 +27,11 @@ fn a_qp_of_any_ring_is_flushed_reset_and_destroyed() {
             let mut grower = Grower::with_three_rings(false);
             let Connection { near, far } = &grower.connections[qp];
             near.move_to(IBV_QPS_ERR).unwrap();
-            near.post_send(&grower.network.writes([1])).unwrap();
+            near.post_send(&grower.pair.inline_writes([1])).unwrap();
             assert_eq!(statuses(&take(&grower.cq, 1)), [(1, IBV_WC_WR_FLUSH_ERR)]);
             grower.complete(qp, [2]);
             [near, far].iter().for_each(|end| end.move_to(IBV_QPS_RESET).unwrap());
-            connect_pair(near, far, &grower.network.link).unwrap();
+            connect_pair(near, far, &grower.pair.link).unwrap();
             grower.assert_every_qp_works();
             (0..3).for_each(|qp| grower.complete(qp, [3]));
             grower.connections.remove(qp);
@@ -78,7 +78,7 @@ fn growing_and_shrinking_again_and_again_uses_nothing_up() {
         grower.add_qp(STEP);
         assert_no_leak(50, || {
             grower.grow(8 * STEP);
-            drop(grower.network.near.pd.create_qp(&grower.sender(4 * STEP)).unwrap());
+            drop(grower.pair.a.host.pd.create_qp(&grower.sender(4 * STEP)).unwrap());
             grower.grow(STEP);
         });
     });

@@ -12,7 +12,7 @@ const STEP: u32 = 256;
 
 /// A CQ with a channel, and QPs whose sends complete in it.
 struct Grower {
-    network: Network,
+    pair: Pair,
     channel: Channel,
     cq: Cq,
     /// For the queues that are not to count.
@@ -22,13 +22,13 @@ struct Grower {
 
 impl Grower {
     fn new(depth: u32, is_extended: bool) -> Self {
-        let network = Network::new();
-        let context = &network.near.context;
+        let pair = Pair::for_many();
+        let context = &pair.a.host.context;
         let channel = context.create_channel().unwrap();
         let create_cq = if is_extended { Context::create_cq_ex } else { Context::create_cq_on };
         let cq = create_cq(context, depth, Some(&channel)).unwrap();
         let other_cq = context.create_cq(64).unwrap();
-        Self { network, channel, cq, other_cq, connections: vec![] }
+        Self { pair, channel, cq, other_cq, connections: vec![] }
     }
 
     /// It has grown twice, and has a QP from before, between and after. Each growth is too large for
@@ -59,12 +59,12 @@ impl Grower {
     }
 
     fn add_qp(&mut self, send_depth: u32) {
-        self.connections.push(self.network.connect(&self.sender(send_depth)));
+        self.connections.push(self.pair.add_connection(&self.sender(send_depth)));
     }
 
     /// Has a QP complete writes with these ids, and waits for their CQEs without polling.
     fn complete(&self, qp: usize, ids: impl IntoIterator<Item = u64>) {
-        let writes = self.network.writes(ids);
+        let writes = self.pair.inline_writes(ids);
         let cqes = counters().cqes + writes.len() as u64;
         self.connections[qp].near.post_send(&writes).unwrap();
         wait_until(|| counters().cqes >= cqes);

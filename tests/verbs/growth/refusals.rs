@@ -21,10 +21,10 @@ impl Grower {
 fn a_cq_does_not_grow_while_its_queues_could_overflow_their_ring() {
     type Crowd = fn(&Grower) -> Box<dyn Send>;
     fn qp(grower: &Grower, config: QpConfig) -> Qp {
-        grower.network.near.pd.create_qp(&config).unwrap()
+        grower.pair.a.host.pd.create_qp(&config).unwrap()
     }
     fn srq_user(grower: &Grower, depth: u32) -> Qp {
-        qp(grower, grower.receiver(Some(&grower.network.near.pd.create_srq(depth, 1).unwrap())))
+        qp(grower, grower.receiver(Some(&grower.pair.a.host.pd.create_srq(depth, 1).unwrap())))
     }
     let crowds: [Crowd; 7] = [
         |it| Box::new(qp(it, it.sender(TOO_DEEP))),
@@ -34,7 +34,7 @@ fn a_cq_does_not_grow_while_its_queues_could_overflow_their_ring() {
         |it| Box::new(srq_user(it, TOO_DEEP)),
         |it| Box::new([(); 32].map(|()| srq_user(it, TOO_DEEP / 32))),
         |it| {
-            let Host { context, pd } = &it.network.near;
+            let Host { context, pd } = &it.pair.a.host;
             Box::new(context.open_xrcd(None).unwrap().create_srq(pd, &it.cq, TOO_DEEP, 1).unwrap())
         },
     ];
@@ -67,7 +67,7 @@ fn a_later_ring_that_could_overflow_stops_the_next_growth() {
 fn a_depth_that_no_cq_can_have_is_refused() {
     ours().test(|| {
         let grower = Grower::with_three_rings(false);
-        let most = grower.network.near.context.query_device().unwrap().max_cqe as u32;
+        let most = grower.pair.a.host.context.query_device().unwrap().max_cqe as u32;
         [0, most + 1, u32::MAX].iter().for_each(|depth| grower.assert_refused(*depth, EINVAL));
         grower.assert_every_qp_works();
     });

@@ -1,10 +1,8 @@
 //! What the tests share: connected QPs, checked traffic, and the NIC's side of a CQ.
 
 mod allocator;
-mod compile;
 mod failure;
 mod holding;
-mod network;
 mod open_poll;
 mod pair;
 mod traffic;
@@ -13,15 +11,14 @@ use std::io;
 use std::time::Duration;
 
 pub use allocator::{allocations, fail_allocation};
-pub use compile::compile;
 pub use failure::Failure;
 pub use holding::{Activity, Hold, Watched, at_each_instruction, for_each_hold};
-pub use network::{Connection, Network};
 pub use open_poll::OpenPoll;
-pub use pair::{End, Host, Pair, Setup, Transport};
+pub use pair::{Connection, End, Host, Pair, Setup, Transport};
 pub use qedr_client::sys::*;
 pub use qedr_client::*;
 use qedr_emu_api::Counters;
+pub use qedr_tests::compile::compile;
 pub use qedr_tests::{
     Body, CqRing, Cqe, Emulated, PATIENCE, Provider, doorbell_page, instructions_of, nowhere,
     qp_info, recovery_record, step_through, wait_until,

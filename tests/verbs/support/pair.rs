@@ -31,6 +31,12 @@ pub struct Pair {
     pub link: Link,
 }
 
+/// Two more QPs between the hosts of a [`Pair`]. The near one is on `a`'s host.
+pub struct Connection {
+    pub near: Qp,
+    pub far: Qp,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Transport {
     Rc,
@@ -216,5 +222,53 @@ impl Pair {
 
     pub fn writes(&self, ids: impl IntoIterator<Item = u64>) -> Vec<SendWr<'_>> {
         ids.into_iter().map(|id| self.write(id)).collect()
+    }
+}
+
+/// For tests that need many connections, or CQs of their own making.
+impl Pair {
+    /// The pair's own QPs stay in RESET.
+    pub fn for_many() -> Self {
+        // A send that finds no receive is soon tried again.
+        let link = Link { min_rnr_timer: 10, ..Link::default() };
+        Self::in_reset(&Host::both(), Setup { cq_depth: 1024, link, ..Setup::default() })
+    }
+
+    /// Both its queues complete in `b.recv_cq`. It is in RESET, where it ignores every packet.
+    pub fn far_qp(&self) -> Qp {
+        self.b.host.pd.create_qp(&QpConfig::rc(&self.b.recv_cq)).unwrap()
+    }
+
+    pub fn add_connection(&self, config: &QpConfig) -> Connection {
+        let (near, far) = (self.a.host.pd.create_qp(config).unwrap(), self.far_qp());
+        connect_pair(&near, &far, &self.link).unwrap();
+        Connection { near, far }
+    }
+
+    /// A near QP that is ready to send, on an inert NIC.
+    pub fn connect_to_nowhere(&self, config: &QpConfig) -> Qp {
+        let qp = self.a.host.pd.create_qp(config).unwrap();
+        qp.connect(&nowhere(), &self.link).unwrap();
+        qp
+    }
+
+    /// A signalled inline send from `a`, whose immediate data is its id.
+    pub fn inline_send(&self, id: u64) -> SendWr<'_> {
+        SendWr { op: Op::SendWithImm(id as u32), ..self.a.send(id) }.inline()
+    }
+
+    pub fn inline_writes(&self, ids: impl IntoIterator<Item = u64>) -> Vec<SendWr<'_>> {
+        ids.into_iter().map(|id| self.write(id).inline()).collect()
+    }
+
+    /// Lets a far QP take `count` more sends.
+    pub fn expect(&self, far: &Qp, count: usize) {
+        far.post_recv(&vec![RecvWr::new(0, [self.b.memory.sge(4096, 4096)]); count]).unwrap();
+    }
+
+    /// Has a far QP send, with `IBV_SEND_*` flags, and waits for the acknowledgement.
+    pub fn send_back(&self, far: &Qp, flags: u32) {
+        far.post_send(&[self.b.send(0).with(flags)]).unwrap();
+        assert_eq!(take(&self.b.recv_cq, 1)[0].status, IBV_WC_SUCCESS);
     }
 }

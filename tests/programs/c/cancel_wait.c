@@ -5,7 +5,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "../../programs/c/check.h"
+#include "check.h"
 
 static struct ibv_cq *cq_with_unacknowledged_event(struct ibv_context *context)
 {

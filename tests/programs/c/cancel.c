@@ -7,7 +7,7 @@
 #include <stdbool.h>
 #include <unistd.h>
 
-#include "../../programs/c/check.h"
+#include "check.h"
 
 static struct ibv_device *device;
 static struct ibv_context *context;

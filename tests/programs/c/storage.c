@@ -13,7 +13,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "../../programs/c/check.h"
+#include "check.h"
 
 enum { MOST_QUEUES = 32, DEPTH = 128, BLOCK_BYTES = 512, FIRST_CQ_DEPTH = 4096, ROUNDS = 2 };
 enum { PATIENCE_SECONDS = 300 };

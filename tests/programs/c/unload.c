@@ -1,7 +1,7 @@
 /* Loads and unloads the provider named by the argument, as a scan for plug-ins would. */
 #include <dlfcn.h>
 
-#include "../../programs/c/link.h"
+#include "link.h"
 
 static void load_and_unload(const char *path)
 {

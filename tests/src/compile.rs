@@ -1,9 +1,11 @@
-//! Building the C files in `c/`.
+//! Building the C files in `programs/c/`.
 
 use std::path::Path;
 use std::process::Command;
 
 use tempfile::TempDir;
+
+use crate::artefacts::target_directory;
 
 /// Runs a command that must succeed, and gives its output.
 #[track_caller]
@@ -22,7 +24,7 @@ pub struct Built {
 }
 
 pub fn compile(source: &str, options: &[&str]) -> Built {
-    let directory = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).expect("a temporary directory");
+    let directory = scratch_directory();
     let path = directory.path().join(Path::new(source).file_stem().expect("it names a file"));
     build(Command::new("cc"), source, &path, options);
     Built { path: path.to_str().expect("the path is text").into(), _directory: directory }
@@ -30,12 +32,16 @@ pub fn compile(source: &str, options: &[&str]) -> Built {
 
 /// Builds `target/tmp/NAME`, which stays, so that tests can share it. Gives its path.
 pub fn compile_as(name: &str, compiler: Command, source: &str, options: &[&str]) -> String {
-    let directory = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).expect("a temporary directory");
+    let directory = scratch_directory();
     let (new, path) = (directory.path().join(name), directory.path().with_file_name(name));
     build(compiler, source, &new, options);
     // A test in another process may be running the last build.
     std::fs::rename(new, &path).expect("the program can be moved");
     path.to_str().expect("the path is text").into()
+}
+
+fn scratch_directory() -> TempDir {
+    TempDir::new_in(target_directory().join("tmp")).expect("a temporary directory")
 }
 
 fn build(mut compiler: Command, source: &str, path: &Path, options: &[&str]) {
