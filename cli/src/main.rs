@@ -16,6 +16,7 @@ mod middleware;
 mod nic;
 mod output;
 mod packaging;
+mod passes;
 mod process;
 mod provider;
 mod run;

@@ -12,6 +12,7 @@ use tempfile::TempDir;
 
 use crate::emulation::{self, Emulation};
 use crate::libraries::{self, EMULATOR, PROVIDER};
+use crate::passes;
 use crate::provider::Provider;
 
 pub struct Session {
@@ -40,6 +41,8 @@ impl Session {
             environment.push(first_in("TSAN_OPTIONS", "die_after_fork=0"));
             environment.push((DIRECTORY_VARIABLE, path.into()));
             environment.push((sysfs::VARIABLE, sysfs::root(path).into()));
+            let doorbells = passes::setting_for_model(&options.quirks);
+            environment.extend(doorbells.map(|it| (it.name, it.value.into())));
             emulation = Some(Emulation::prepare(path, provider, options)?);
         }
         Ok(Self { environment, emulation, directory })

@@ -23,6 +23,7 @@ const PREFIX: &str = "QEDR_RS_";
 const MOST_EDITS: usize = 3;
 
 pub const STOCK_DOORBELLS: Setting = Setting { name: DOORBELLS, value: "stock" };
+pub const FAST_DOORBELLS: Setting = Setting { name: DOORBELLS, value: "fast" };
 pub const DPM_OFF: Setting = Setting { name: DPM, value: "off" };
 
 #[derive(Clone, Copy)]
@@ -51,7 +52,7 @@ pub fn is_dpm_off() -> bool {
 
 /// Describes each switch whose value would make the provider refuse to open a device.
 pub fn invalid() -> Vec<String> {
-    let switches = [(DOORBELLS, vec!["stock", "default"]), (DPM, [OFF, ON].concat())];
+    let switches = [(DOORBELLS, vec!["stock", "default", "fast"]), (DPM, [OFF, ON].concat())];
     let describe = |(name, known): (_, Vec<_>)| {
         let value = value_of(name);
         (!value.is_empty() && !known.contains(&value.as_str()))

@@ -207,6 +207,8 @@ static int start(struct qed_dev *dev, struct qed_rdma_start_in_params *in)
 	dev->events = *in->events;
 	dev->limits = (struct qed_rdma_device){
 		.vendor_id = dev->pdev->vendor, .vendor_part_id = dev->pdev->device,
+		/* No chip has this revision, so a pass of the self-test here never counts for a card. */
+		.hw_ver = 0xeeee,
 		.fw_ver = FW_MAJOR_VERSION << 24 | FW_MINOR_VERSION << 16 |
 			  FW_REVISION_VERSION << 8 | FW_ENGINEERING_VERSION,
 		.max_qp = qps, .max_ah = qps, .max_cq = dev->iwarp ? qps : 2 * qps, .max_srq = 8192,

@@ -1,6 +1,6 @@
 //! Opening a device, and the queries on it.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::io::Write;
 use std::marker::PhantomData;
 use std::mem::transmute;
@@ -10,6 +10,7 @@ use std::ptr;
 
 use qedr_counts::Name;
 use qedr_hsi::{MAX_INLINE_IWARP, MAX_INLINE_ROCE, MAX_MESSAGE_BYTES, MAX_SGES};
+use qedr_passes::Card;
 use rdma_core_sys::kernel::*;
 use rdma_core_sys::provider::{
     Command, FIRST_ABI_WITH_FD_ARRAY, GetContext, GetContextWithFds, Response,
@@ -20,7 +21,7 @@ use super::kernel::{Library, command, library, outcome};
 use super::log::{self, Level};
 use super::object::{Body, Object};
 use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, contain, only_known, refused, status};
-use super::settings::Settings;
+use super::settings::{Doorbells, Settings, has_passed};
 use super::{cancellation, raw_command, stats};
 use crate::error::{Error, Result, require};
 use crate::hw::doorbell::{Doorbell, Register, TRANSFER_BYTES, Word};
@@ -56,6 +57,7 @@ impl Context {
         iwarp: bool,
         kernel: &qedr_alloc_ucontext_resp,
         settings: Settings,
+        stock_doorbells: bool,
     ) -> Result<Self> {
         let offers = |flag| u32::from(kernel.dpm_flags) & flag != 0;
         let (ldpm_limit, transfer_bytes, edpm_limit) = match offers(QEDR_DPM_SIZES_SET) {
@@ -68,7 +70,7 @@ impl Context {
         let edpm = !iwarp && offers(QEDR_DPM_TYPE_ROCE_ENHANCED);
         let ldpm =
             offers(if iwarp { QEDR_DPM_TYPE_IWARP_LEGACY } else { QEDR_DPM_TYPE_ROCE_LEGACY });
-        let many_windows = kernel.wids_enabled != 0 && !settings.stock_doorbells;
+        let many_windows = kernel.wids_enabled != 0 && !stock_doorbells;
         let windows = if many_windows { kernel.wid_count.into() } else { 1 };
         let pages = Pages::from_kernel(device, kernel.db_pa, kernel.db_size as usize)?;
         let depth = |kernel_limit: u32| kernel_limit.min(MAX_DEPTH.into());
@@ -77,7 +79,7 @@ impl Context {
             name,
             page: DoorbellPage::new(pages, windows)?,
             iwarp,
-            stock_doorbells: settings.stock_doorbells,
+            stock_doorbells,
             dpm: DpmLimits {
                 edpm: (dpm && edpm).then_some(edpm_limit),
                 ldpm: (dpm && ldpm).then_some(ldpm_limit),
@@ -213,7 +215,16 @@ unsafe fn open(
     })?;
     let name = device.name.map(|letter| letter.to_ne_bytes()[0]);
     let iwarp = device.node_type == IBV_NODE_RNIC;
-    let context = Context::new(fd, name, iwarp, &response.driver, settings)?;
+    let has_shortcuts = match settings.doorbells {
+        Doorbells::Fast => true,
+        Doorbells::Stock => false,
+        // The self-test needs RoCE, and so says nothing of the same card's iWARP.
+        // SAFETY: the kernel has just opened the context.
+        Doorbells::Default => {
+            !iwarp && unsafe { card_has_passed(start.byte_add(library.context_offset).cast()) }?
+        }
+    };
+    let context = Context::new(fd, name, iwarp, &response.driver, settings, !has_shortcuts)?;
     if raw_command::lacks_ioctls(fd) {
         cancellation::note_that_commands_are_writes();
     }
@@ -221,14 +232,29 @@ unsafe fn open(
     context.counts();
     let offered = |limit: Option<u16>| if limit.is_some() { "on" } else { "off" };
     let (edpm, ldpm) = (offered(context.dpm.edpm), offered(context.dpm.ldpm));
+    let shortcuts = if has_shortcuts { "on" } else { "off" };
     let (transport, abi) = (if iwarp { "iWARP" } else { "RoCE" }, library.abi);
     log::write(
         Level::Info,
         format_args!(
-            "opened a device: {transport}, EDPM {edpm}, LDPM {ldpm}, libibverbs ABI {abi}"
+            "opened a device: {transport}, EDPM {edpm}, LDPM {ldpm}, libibverbs ABI {abi}, \
+             shortcuts {shortcuts}"
         ),
     );
     Ok(context)
+}
+
+/// # Safety
+/// The kernel has opened `context`.
+unsafe fn card_has_passed(context: *mut ibv_context) -> Result<bool> {
+    let mut device = ibv_device_attr_ex::default();
+    // SAFETY: the attributes come with their size.
+    unsafe { describe_device(context, ptr::null(), &mut device, size_of::<ibv_device_attr>()) }?;
+    let ibv_device_attr { vendor_id, vendor_part_id, hw_ver, fw_ver, .. } = device.orig_attr;
+    let fw_ver = fw_ver.map(|letter| letter.to_ne_bytes()[0]);
+    let fw_ver =
+        CStr::from_bytes_until_nul(&fw_ver).unwrap_or_default().to_str().unwrap_or_default();
+    Ok(has_passed(Card { vendor_id, vendor_part_id, hw_ver, fw_ver }))
 }
 
 /// # Safety
@@ -266,30 +292,48 @@ pub unsafe extern "C" fn query_device(
 ) -> c_int {
     status("ibv_query_device", || {
         only_known(input.map_or(0, |input| input.comp_mask), 0, UNKNOWN_MASK)?;
-        let mut response = ib_uverbs_ex_query_device_resp::default();
-        let (input, mut length) =
-            (input.map_or(ptr::null(), ptr::from_ref), size_of_val(&response));
-        // SAFETY: the context is open, and both buffers come with their sizes.
+        let input = input.map_or(ptr::null(), ptr::from_ref);
+        // SAFETY: the context is open, and the caller vouches for the attributes.
         let attributes = unsafe {
-            command!(ibv_cmd_query_device_any(
-                context.0,
-                input,
-                attributes,
-                size,
-                &mut response,
-                &mut length
-            ))?;
+            describe_device(context.0, input, attributes, size)?;
             &mut (*attributes).orig_attr
         };
-        let [major, minor, revision, build] = (response.base.fw_ver as u32).to_be_bytes();
-        let mut firmware = [0; 16];
-        let _ = write!(&mut firmware[..], "{major}.{minor}.{revision}.{build}");
-        attributes.fw_ver.iter_mut().zip(firmware).for_each(|(place, byte)| *place = byte as _);
         // The kernel says 0 for the first, and one more than works for the second.
         attributes.max_srq_sge = MAX_SGES as c_int;
         attributes.max_cqe = context.max_cqe as c_int;
         Ok(())
     })
+}
+
+/// Fills `attributes` with the kernel's answer, and with the firmware's version as text.
+///
+/// # Safety
+/// The kernel has opened `context`, and the rest is as for [`query_device`].
+unsafe fn describe_device(
+    context: *mut ibv_context,
+    input: *const ibv_query_device_ex_input,
+    attributes: *mut ibv_device_attr_ex,
+    size: usize,
+) -> Result<()> {
+    let mut response = ib_uverbs_ex_query_device_resp::default();
+    let mut length = size_of_val(&response);
+    // SAFETY: both buffers come with their sizes.
+    let text = unsafe {
+        command!(ibv_cmd_query_device_any(
+            context,
+            input,
+            attributes,
+            size,
+            &mut response,
+            &mut length
+        ))?;
+        &mut (*attributes).orig_attr.fw_ver
+    };
+    let [major, minor, revision, build] = (response.base.fw_ver as u32).to_be_bytes();
+    let mut firmware = [0; 16];
+    let _ = write!(&mut firmware[..], "{major}.{minor}.{revision}.{build}");
+    text.iter_mut().zip(firmware).for_each(|(place, byte)| *place = byte as _);
+    Ok(())
 }
 
 /// # Safety

@@ -32,6 +32,7 @@ use qedr_vm::{Board, Hardware, Log, Logs, Settings};
 use self::job::Job;
 use self::qemu::Qemu;
 use crate::emulation::{self, Options};
+use crate::passes;
 use crate::process::{Ending, Supervisor};
 use crate::provider::Provider;
 
@@ -52,7 +53,9 @@ pub fn run(
     ensure!(cfg!(target_arch = "x86_64"), "--vm runs on x86-64 only");
     let settings = settings(options)?;
     let program = qemu::program()?;
-    let job = Job::new(provider, command)?;
+    let mut job = Job::new(provider, command)?;
+    let doorbells = passes::setting_for_model(&options.quirks);
+    job.environment.extend(doorbells.map(|it| (it.name.into(), it.value.into())));
     let kernel = Kernel::find()?;
     let logs = logs(options)?;
     let modules = qedr_module::modules(&kernel, |make| {

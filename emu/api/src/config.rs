@@ -30,6 +30,8 @@ pub const FIRMWARE: [u8; 4] = [8, 59, 1, 0];
 /// The PCI ids of a QL41000.
 pub const PCI_VENDOR: u32 = 0x1077;
 pub const PCI_DEVICE: u32 = 0x8070;
+/// No chip has this revision, so a pass of the self-test on the model never counts for a card.
+pub const CHIP_REVISION: u32 = 0xeeee;
 /// The major and minor number of every emulated device node. They are `/dev/null`'s, which stands
 /// behind the descriptors, so that a duplicate of one still looks like its device.
 pub const DEVICE_NUMBER: (u32, u32) = (1, 3);

@@ -84,7 +84,7 @@ fn write_device(device: &Path, address: Ipv4Addr, config: &Config) -> io::Result
         ("node_desc", "QLogic 579xx RoCE HCA"),
         ("fw_ver", &config::FIRMWARE.map(|part| part.to_string()).join(".")),
         ("hca_type", &format!("FastLinQ QL{PCI_DEVICE:x} {protocol}")),
-        ("hw_rev", "0x0"),
+        ("hw_rev", &format!("{:#x}", config::CHIP_REVISION)),
         ("device/vendor", &format!("{PCI_VENDOR:#06x}")),
         ("device/device", &format!("{PCI_DEVICE:#06x}")),
         ("device/modalias", &alias),

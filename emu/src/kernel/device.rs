@@ -70,6 +70,7 @@ impl Caller<'_> {
             page_size_cap: 0xffff_f000,
             vendor_id: PCI_VENDOR,
             vendor_part_id: PCI_DEVICE,
+            hw_ver: config::CHIP_REVISION,
             max_qp: self.max_qps() as u32,
             max_qp_wr: MAX_WRS,
             device_cap_flags: flags as u32,

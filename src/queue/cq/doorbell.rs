@@ -9,14 +9,20 @@ use crate::hw::doorbell::Doorbell;
 pub struct CqDoorbell {
     doorbell: Doorbell<RdmaPwmVal32Data>,
     icid: Le16,
+    params: RdmaPwmVal32Params,
     /// The count in the last doorbell.
     reported: u32,
     pub arming: Arming,
 }
 
 impl CqDoorbell {
-    pub fn new(doorbell: Doorbell<RdmaPwmVal32Data>, icid: u16) -> Self {
-        let mut cq = Self { doorbell, icid: icid.into(), reported: 0, arming: Arming::default() };
+    pub fn new(doorbell: Doorbell<RdmaPwmVal32Data>, icid: u16, stock_doorbells: bool) -> Self {
+        // With SET, the kernel's replay of an old record can move the NIC's count back. Stock mends
+        // that at its next poll, but with the shortcuts we ring too seldom.
+        let command = if stock_doorbells { DbAggCmdSel::SET } else { DbAggCmdSel::MAX };
+        let params = RdmaPwmVal32Params::default().with_agg_cmd(command);
+        let mut cq =
+            Self { doorbell, icid: icid.into(), params, reported: 0, arming: Arming::default() };
         cq.record(false);
         cq
     }
@@ -62,7 +68,11 @@ impl CqDoorbell {
     }
 
     fn word(&self, agg_flags: RdmaCqAggFlags) -> RdmaPwmVal32Data {
-        let params = RdmaPwmVal32Params::default().with_agg_cmd(DbAggCmdSel::SET);
-        RdmaPwmVal32Data { icid: self.icid, agg_flags, params, value: self.reported.into() }
+        RdmaPwmVal32Data {
+            icid: self.icid,
+            agg_flags,
+            params: self.params,
+            value: self.reported.into(),
+        }
     }
 }

@@ -121,7 +121,10 @@ impl CompletionQueue {
             slack,
             has_channel,
             stock_doorbells,
-            doorbell: Lock::new(CqDoorbell::new(doorbell, icid), LockMode::any_thread()),
+            doorbell: Lock::new(
+                CqDoorbell::new(doorbell, icid, stock_doorbells),
+                LockMode::any_thread(),
+            ),
         };
         Shared::new(Self { state: Lock::new(state, pollers), shared: Aligned(shared), spare })
     }

@@ -6,6 +6,10 @@ use super::arming::Arming;
 use crate::device::{CQ_ICID, Cq, SPARE_SLOTS, Settings};
 use crate::wire::Cqe;
 
+/// How the NIC is to merge a doorbell's count with its own.
+const SET: u8 = 1;
+const MAX: u8 = 3;
+
 /// A CQE that the program has not polled past. The provider may have taken it from the ring.
 #[derive(Clone, Copy)]
 pub struct Waiting {
@@ -110,7 +114,8 @@ impl ModelCq {
     pub fn hear_doorbell(&mut self) -> bool {
         let Some(word) = self.real.bell.register.take() else { return false };
         let (flags, count) = (word[2], u32::from_le_bytes(word[4..].try_into().unwrap()));
-        assert_eq!(word[..4], [&CQ_ICID.to_le_bytes()[..], &[flags, 1]].concat());
+        let command = if self.stock_doorbells { SET } else { MAX };
+        assert_eq!(word[..4], [&CQ_ICID.to_le_bytes()[..], &[flags, command]].concat());
         let mut record = self.real.bell.record.all();
         record[2] = flags;
         assert_eq!(record, word, "the recovery record");
