@@ -15,11 +15,15 @@
 #![cfg_attr(not(test), deny(clippy::indexing_slicing, clippy::panic))]
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used))]
 
-pub mod error;
+pub mod counts;
+#[forbid(unsafe_code)]
+pub mod growth;
 #[allow(unsafe_code)]
 pub mod hw;
 #[allow(unsafe_code)]
 mod loader;
+#[allow(unsafe_code)]
+pub mod os;
 #[forbid(unsafe_code)]
 pub mod queue;
 #[allow(unsafe_code)]

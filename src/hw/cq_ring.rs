@@ -7,12 +7,12 @@ use std::mem::offset_of;
 use qedr_hsi::{CQE_BYTES, RdmaCqeCommon, RdmaCqeFlags, RdmaCqeType};
 
 use super::barrier;
-use super::cpu::atomic::AtomicU64;
-use super::cpu::atomic::Ordering::{Acquire, Release};
-use super::cpu::unlikely;
-use super::heap::Shared;
 use super::pages::{Pages, page_size};
-use crate::error::Result;
+use crate::os::cpu::atomic::AtomicU64;
+use crate::os::cpu::atomic::Ordering::{Acquire, Release};
+use crate::os::cpu::unlikely;
+use crate::os::error::Result;
+use crate::os::heap::Shared;
 
 /// A private copy of a CQE, which the NIC can no longer change.
 pub type Cqe = [u64; CQE_BYTES / 8];

@@ -7,11 +7,11 @@ use qedr_hsi::{DPM_WINDOW_STRIDE, DPM_WINDOW_WORDS, RdmaPwmVal16Data, RdmaPwmVal
 use zerocopy::transmute;
 
 use super::barrier::flush_doorbells;
-use super::cpu::prefetch;
-use super::heap::Shared;
 use super::pages::Pages;
 use super::window::{DoorbellPage, Window};
-use crate::error::{Error, Result};
+use crate::os::cpu::prefetch;
+use crate::os::error::{Error, Result};
+use crate::os::heap::Shared;
 
 /// A doorbell word, and the integer that one store instruction writes it as.
 ///

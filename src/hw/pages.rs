@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
 
-use crate::error::{Error, Result};
+use crate::os::error::{Error, Result};
 
 pub fn page_size() -> usize {
     // SAFETY: `sysconf` takes any name, and touches no memory of ours.

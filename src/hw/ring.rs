@@ -2,9 +2,9 @@
 
 use qedr_hsi::ELEMENT_BYTES;
 
-use super::cpu::{prefetch, unlikely};
 use super::pages::Pages;
-use crate::error::Result;
+use crate::os::cpu::{prefetch, unlikely};
+use crate::os::error::Result;
 
 pub type Element = [u8; ELEMENT_BYTES];
 

@@ -4,7 +4,7 @@ use qedr_hsi::RdmaSrqProducers;
 
 use super::barrier;
 use super::pages::Pages;
-use crate::error::Result;
+use crate::os::error::Result;
 
 pub struct SrqProducers(Pages);
 

@@ -8,12 +8,12 @@ use std::ptr::NonNull;
 
 use qedr_hsi::DPM_WINDOW_STRIDE;
 
-use super::cpu::atomic::AtomicUsize;
-use super::cpu::atomic::Ordering::{Acquire, Relaxed, Release};
-use super::cpu::{this_thread, unlikely};
-use super::heap::Shared;
 use super::pages::Pages;
-use crate::error::Result;
+use crate::os::cpu::atomic::AtomicUsize;
+use crate::os::cpu::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::os::cpu::{this_thread, unlikely};
+use crate::os::error::Result;
+use crate::os::heap::Shared;
 
 /// The NIC collects only about 8 bursts at a time.
 const MAX_WINDOWS: usize = 16;

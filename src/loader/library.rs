@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use rdma_core_sys::provider::*;
 
 use super::probe;
-use crate::error::{Error, Result, require};
+use crate::os::error::{Error, Result, require};
 use crate::verbs::kernel::Library;
 
 pub type RegisterDriver = unsafe extern "C" fn(*const DeviceOps);

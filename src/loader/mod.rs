@@ -13,14 +13,15 @@ use std::ptr;
 use rdma_core_sys::kernel::{QEDR_ABI_VERSION, RDMA_DRIVER_QEDR};
 use rdma_core_sys::provider::{Device, DeviceOps, Match};
 
-use crate::error::{Error, Result, require};
-use crate::hw::heap::try_box;
-use crate::hw::lock::{Flag, LockMode};
+use crate::counts::process as stats;
+use crate::os::error::{Error, Result, require};
+use crate::os::heap::try_box;
+use crate::os::lock::{Flag, LockMode};
+use crate::os::log::{self, Level};
 use crate::verbs::context::alloc_context;
 use crate::verbs::kernel::LIBRARY;
-use crate::verbs::log::{self, Level};
+use crate::verbs::object;
 use crate::verbs::outcome::{contain, set_errno};
-use crate::verbs::{object, stats};
 
 const QLOGIC: u16 = 0x1077;
 const PCI_DEVICES: [u16; 12] = [

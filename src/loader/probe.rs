@@ -9,7 +9,7 @@ use rdma_core_sys::provider::{Device, Functions, QP_IS_EXTENDED, Qp};
 use rdma_core_sys::verbs::{ibv_context, ibv_port_attr, ibv_qp_ex};
 
 use super::ops::{OPS, Sign, ops};
-use crate::error::{Error, Result, require};
+use crate::os::error::{Error, Result, require};
 use crate::verbs::kernel::OPS_SLOTS;
 
 /// Well above the 696 bytes of release 65's `verbs_context`.

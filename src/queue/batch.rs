@@ -11,9 +11,9 @@ use rdma_core_sys::verbs::ibv_sge;
 use super::inline::Inline;
 use super::request::{Opcode, Payload, Request, refuse};
 use super::send::{Mark, Sender};
-use crate::error::{self, Refusal};
-use crate::hw::heap::try_box;
 use crate::hw::shuffle::{Portable, Shuffle};
+use crate::os::error::{self, Refusal};
+use crate::os::heap::try_box;
 
 /// What a send queue's lock guards.
 #[repr(C)]

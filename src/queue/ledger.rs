@@ -6,11 +6,11 @@
 
 use rdma_core_sys::verbs::ibv_wc_opcode;
 
-use crate::error::{Refusal, Result};
-use crate::hw::cpu::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use crate::hw::cpu::atomic::{AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
-use crate::hw::cpu::unlikely;
-use crate::hw::heap::Shared;
+use crate::os::cpu::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use crate::os::cpu::atomic::{AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
+use crate::os::cpu::unlikely;
+use crate::os::error::{Refusal, Result};
+use crate::os::heap::Shared;
 
 /// An SQ's or an RQ's. The entry of the request after `count` is `items().at(count)`.
 pub type Ledger<Entry> = Shared<Counts, Entry>;

@@ -4,9 +4,7 @@
 //! A poster holds its queue's lock and a poller its CQ's. They meet in a `ledger`.
 
 pub mod batch;
-pub mod counts;
 pub mod cq;
-pub mod growth;
 pub mod inline;
 mod ledger;
 pub mod pair;

@@ -10,10 +10,10 @@ use super::ledger::new_ledger;
 use super::receive::{ReceiveSetup, Receiver};
 use super::send::{SendSetup, Sender};
 use super::shared_receive::SharedReceiveQueue;
-use crate::error::Result;
-use crate::hw::heap::{Shared, try_box};
-use crate::hw::lock::{Lock, LockMode};
-use crate::hw::mutex::lock;
+use crate::os::error::Result;
+use crate::os::heap::{Shared, try_box};
+use crate::os::lock::{Lock, LockMode};
+use crate::os::mutex::lock;
 
 /// A QP's rows in its CQs. They come first, as the kernel needs the handle to create the QP.
 pub struct Bindings {

@@ -6,12 +6,12 @@ use zerocopy::transmute;
 
 use super::ledger::{Ledger, ReceiveEntry, admit};
 use super::request::refuse;
-use crate::error::Refusal;
-use crate::hw::cpu::atomic::Ordering::Relaxed;
-use crate::hw::cpu::unlikely;
 use crate::hw::doorbell::{Doorbell, Register};
-use crate::hw::heap::Items;
 use crate::hw::ring::{Element, Ring, RingWriter};
+use crate::os::cpu::atomic::Ordering::Relaxed;
+use crate::os::cpu::unlikely;
+use crate::os::error::Refusal;
+use crate::os::heap::Items;
 
 /// The largest key that an RQ element holds. No region has it, as keys end in a zero byte.
 const WIDEST_KEY: u32 = RdmaRqSgeFlags::from_bits(u32::MAX).l_key();

@@ -4,8 +4,8 @@ use qedr_hsi::Be32;
 use rdma_core_sys::verbs::{ibv_send_flags, ibv_sge};
 
 use super::inline::Inline;
-use crate::error::Refusal;
-use crate::hw::cpu::unlikely;
+use crate::os::cpu::unlikely;
+use crate::os::error::Refusal;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Opcode {

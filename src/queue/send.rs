@@ -6,19 +6,19 @@
 
 use qedr_hsi::{Le16, RdmaPwmVal16Data};
 
-use super::counts::{Count, Tally};
 use super::cq::LookAhead;
 use super::ledger::{Counts, Ledger, SendEntry, admit, is_within};
 use super::request::{Payload, Request};
 pub use super::wqe::SendCaps;
 use super::wqe::{Encoding, Wqe};
-use crate::error::Refusal;
-use crate::hw::cpu::unlikely;
+use crate::counts::tally::{Count, Tally};
 use crate::hw::doorbell::Doorbell;
-use crate::hw::heap::Items;
 use crate::hw::ring::{Ring, RingWriter};
 use crate::hw::shuffle::Shuffle;
 use crate::hw::window::Windows;
+use crate::os::cpu::unlikely;
+use crate::os::error::Refusal;
+use crate::os::heap::Items;
 
 /// The most data that each kind of burst may carry or name, if there is that kind.
 #[derive(Clone, Copy, Debug, Default)]

@@ -8,13 +8,13 @@ use super::cq::{CompletionQueue, CqBinding};
 use super::ledger::SrqCounts;
 use super::receive::{Receives, StageReceive};
 use super::request::refuse;
-use crate::error::{self, Refusal};
-use crate::hw::cpu::atomic::Ordering::{Acquire, Release};
-use crate::hw::heap::Shared;
-use crate::hw::lock::{Lock, LockMode};
 use crate::hw::pages::Pages;
 use crate::hw::ring::{Ring, RingWriter};
 use crate::hw::srq_producers::SrqProducers;
+use crate::os::cpu::atomic::Ordering::{Acquire, Release};
+use crate::os::error::{self, Refusal};
+use crate::os::heap::Shared;
+use crate::os::lock::{Lock, LockMode};
 
 /// What has been posted or staged: receives, and their elements with the headers.
 #[derive(Clone, Copy, Default)]
@@ -44,7 +44,7 @@ impl SrqReceiver {
 #[repr(C)]
 pub struct SharedReceiveQueue {
     pub receiver: Lock<SrqReceiver>,
-    pub(super) counts: Shared<SrqCounts>,
+    pub(crate) counts: Shared<SrqCounts>,
     pub depth: u16,
     /// An XRC SRQ has a CQ of its own.
     xrc: Option<CqBinding>,

@@ -8,11 +8,11 @@ use zerocopy::transmute;
 use super::inline::{Inline, WORD_BYTES};
 use super::ledger::Summary;
 use super::request::{Opcode, Operation, Payload, Request, refuse};
-use crate::error::Refusal;
 use crate::hw::doorbell::{Burst, Doorbell};
 use crate::hw::ring::{Element, RingWriter, words};
 use crate::hw::shuffle::Shuffle;
 use crate::hw::window::Window;
+use crate::os::error::Refusal;
 
 const SEND_FLAGS: ibv_send_flags = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
 

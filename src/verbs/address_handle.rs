@@ -9,8 +9,8 @@ use super::context::OpenContext;
 use super::domain::{Domain, Pd};
 use super::object::{Blank, Body, Object, Owned};
 use super::outcome::{NULL_ARGUMENT, created, status};
-use crate::error::{Error, require};
-use crate::hw::heap::Shared;
+use crate::os::error::{Error, require};
+use crate::os::heap::Shared;
 
 pub struct Ah {
     _domain: Shared<Domain>,

@@ -10,9 +10,9 @@ use super::object::Object;
 use super::outcome::refused;
 use super::queues::Qp;
 use super::work_request::{SGE_LIMIT, array};
-use crate::error::Refusal;
-use crate::hw::lock::{Lock, Resumed};
 use crate::hw::shuffle::Shuffle;
+use crate::os::error::Refusal;
+use crate::os::lock::{Lock, Resumed};
 use crate::queue::batch::{Draft, Poster, Shape};
 use crate::queue::request::{Operation, Remote, Request, refuse};
 

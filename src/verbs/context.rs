@@ -18,18 +18,20 @@ use rdma_core_sys::provider::{
 use rdma_core_sys::verbs::*;
 
 use super::kernel::{Library, command, library, outcome};
-use super::log::{self, Level};
 use super::object::{Body, Object};
 use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, contain, only_known, refused, status};
+use super::raw_command;
 use super::settings::{Doorbells, Settings, has_passed};
-use super::{cancellation, raw_command, stats};
-use crate::error::{Error, Result, require};
+use crate::counts::process as stats;
+use crate::counts::tally::Device;
 use crate::hw::doorbell::{Doorbell, Register, TRANSFER_BYTES, Word};
-use crate::hw::heap::{Shared, try_box};
 use crate::hw::pages::{Pages, page_size};
 use crate::hw::window::DoorbellPage;
+use crate::os::cancellation;
+use crate::os::error::{Error, Result, require};
+use crate::os::heap::{Shared, try_box};
+use crate::os::log::{self, Level};
 use crate::queue::MAX_DEPTH;
-use crate::queue::counts::Device;
 use crate::queue::send::DpmLimits;
 
 /// The firmware counts a ring's pages in 16 bits, and one slot stays free.
@@ -219,8 +221,8 @@ unsafe fn open(
         Doorbells::Fast => true,
         Doorbells::Stock => false,
         // The self-test needs RoCE, and so says nothing of the same card's iWARP.
-        // SAFETY: the kernel has just opened the context.
         Doorbells::Default => {
+            // SAFETY: the kernel has just opened the context.
             !iwarp && unsafe { card_has_passed(start.byte_add(library.context_offset).cast()) }?
         }
     };

@@ -13,12 +13,13 @@ use super::context::{Context, OpenContext};
 use super::domain::Pd;
 use super::object::{Blank, Object, Owned};
 use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, created, only_known, status};
+use super::poll;
 use super::queues::{Cq, RingSettings};
-use super::{cancellation, poll};
-use crate::error::{Error, Result, require};
-use crate::hw::lock::LockMode;
-use crate::queue::counts::Tally;
-use crate::queue::growth::Rings;
+use crate::counts::tally::Tally;
+use crate::growth::Rings;
+use crate::os::cancellation;
+use crate::os::error::{Error, Result, require};
+use crate::os::lock::LockMode;
 
 /// The fields that a plain `ibv_wc` has.
 const READABLE: u32 = IBV_WC_EX_WITH_BYTE_LEN

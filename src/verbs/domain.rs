@@ -12,10 +12,10 @@ use super::context::OpenContext;
 use super::kernel::command;
 use super::object::{Blank, Body, Object, Owned};
 use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, created, only_known, status};
-use crate::error::{Error, Result, require};
-use crate::hw::heap::Shared;
-use crate::hw::lock::LockMode;
 use crate::hw::window::{DoorbellPage, ReservedWindow, Windows};
+use crate::os::error::{Error, Result, require};
+use crate::os::heap::Shared;
+use crate::os::lock::LockMode;
 
 /// It stays in use while anything but its [`Pd`] owns it.
 #[derive(Default)]

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use rdma_core_sys::provider::{Functions, GetContext};
 
-use crate::error::{Error, Result};
+use crate::os::error::{Error, Result};
 
 /// Well above the 93 of release 65. Slots past the library's own are never read.
 pub const OPS_SLOTS: usize = 192;

@@ -6,13 +6,10 @@
 
 pub mod address_handle;
 pub mod batch;
-mod cancellation;
 pub mod context;
 pub mod cq;
 pub mod domain;
-mod environment;
 pub(crate) mod kernel;
-pub mod log;
 pub mod object;
 pub mod outcome;
 pub mod poll;
@@ -25,6 +22,5 @@ mod raw_command;
 pub mod region;
 mod settings;
 pub mod srq;
-pub mod stats;
 pub mod variants;
 pub mod work_request;

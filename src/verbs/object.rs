@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rdma_core_sys::verbs::ibv_context;
 
 use super::outcome::NULL_ARGUMENT;
-use crate::error::{Error, Result, require};
+use crate::os::error::{Error, Result, require};
 
 /// How many forks lie between this process and the one that loaded the provider.
 static FORKS: AtomicU32 = AtomicU32::new(0);

@@ -3,9 +3,9 @@
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::cancellation;
-use super::log::{self, Level};
-use crate::error::{Error, Result, require};
+use crate::os::cancellation;
+use crate::os::error::{Error, Result, require};
+use crate::os::log::{self, Level};
 
 pub const UNKNOWN_MASK: &str = "unsupported comp_mask bits";
 pub const NULL_ARGUMENT: Error = Error::invalid("a required argument is NULL");

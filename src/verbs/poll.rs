@@ -12,9 +12,9 @@ pub use self::extended::{Current, install};
 use super::object::{INHERITED, Object};
 use super::outcome::refused;
 use super::queues::Cq;
-use crate::error::Error;
-use crate::hw::cpu::unlikely;
-use crate::hw::lock::Guard;
+use crate::os::cpu::unlikely;
+use crate::os::error::Error;
+use crate::os::lock::Guard;
 use crate::queue::cq::{CompletionQueue, CqState, Output, Single};
 
 /// The program's array of completions.

@@ -6,9 +6,9 @@ use std::{ptr, slice};
 use super::object::Object;
 use super::queues::{Qp, Srq};
 use super::work_request::{BadWr, RecvWr};
-use crate::error::Refusal;
-use crate::hw::cpu::unlikely;
-use crate::hw::lock::{Guard, Lock};
+use crate::os::cpu::unlikely;
+use crate::os::error::Refusal;
+use crate::os::lock::{Guard, Lock};
 use crate::queue::pair::QueuePair;
 use crate::queue::receive::{Receives, StageReceive};
 

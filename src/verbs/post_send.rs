@@ -8,9 +8,9 @@ use rdma_core_sys::verbs::*;
 
 use super::queues::Qp;
 use super::work_request::{BadWr, OnlySge, SendWr, Sges};
-use crate::error::Refusal;
-use crate::hw::cpu::prefetch;
 use crate::hw::shuffle::Shuffle;
+use crate::os::cpu::prefetch;
+use crate::os::error::Refusal;
 use crate::queue::batch::gather;
 use crate::queue::inline::Inline;
 use crate::queue::request::{Payload, Request};

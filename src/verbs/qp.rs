@@ -18,8 +18,8 @@ use super::context::OpenContext;
 use super::object::{Object, Owned};
 use super::outcome::{NULL_ARGUMENT, status};
 use super::queues::Qp;
-use crate::error::{Error, Result, require};
-use crate::hw::mutex::lock;
+use crate::os::error::{Error, Result, require};
+use crate::os::mutex::lock;
 use crate::queue::pair::Modification;
 
 /// What we know of a QP's state in the kernel. On iWARP that is nothing, as the connection manager

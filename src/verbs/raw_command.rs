@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use rdma_core_sys::kernel::*;
 
 use super::context::OpenContext;
-use crate::error::{Error, Result, require};
+use crate::os::error::{Error, Result, require};
 
 /// `struct ib_uverbs_attr`, without its unions.
 #[repr(C)]

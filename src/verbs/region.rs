@@ -10,9 +10,9 @@ use super::domain::{Domain, Pd};
 use super::kernel::command;
 use super::object::{Blank, Body, Object, Owned};
 use super::outcome::{created, status};
-use crate::error::{Error, require};
-use crate::hw::heap::Shared;
 use crate::hw::pages::page_size;
+use crate::os::error::{Error, require};
+use crate::os::heap::Shared;
 
 pub struct Mr {
     _domain: Shared<Domain>,

@@ -5,9 +5,9 @@ use std::io::Write;
 
 use qedr_passes::{Card, DIRECTORY};
 
-use super::environment::variable;
-use super::log;
-use crate::error::{Error, Result};
+use crate::os::environment::variable;
+use crate::os::error::{Error, Result};
+use crate::os::log;
 
 /// The values of `QEDR_RS_DOORBELLS`.
 #[derive(Clone, Copy, Debug, Default)]

@@ -14,8 +14,8 @@ use super::kernel::command;
 use super::object::{Blank, Object, Owned};
 use super::outcome::{NULL_ARGUMENT, created, only_known, status};
 use super::queues::{Cq, Srq};
-use crate::error::{Error, Result, require};
-use crate::queue::growth::Demand;
+use crate::growth::Demand;
+use crate::os::error::{Error, Result, require};
 use crate::queue::shared_receive::SharedReceiveQueue;
 
 pub extern "C" fn create_srq(

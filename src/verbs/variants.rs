@@ -13,9 +13,9 @@ use super::post_send::{
 };
 use super::queues::Qp;
 use super::work_request::{BadWr, OnlySge, SendWr};
-use crate::hw::cpu::unlikely;
-use crate::hw::lock::Resumed;
 use crate::hw::shuffle::{Portable, Vector};
+use crate::os::cpu::unlikely;
+use crate::os::lock::Resumed;
 use crate::queue::batch::{Poster, Shape as DraftShape};
 use crate::queue::inline::WORD_BYTES;
 

@@ -14,7 +14,7 @@ use rdma_core_sys::verbs::*;
 use zerocopy::transmute;
 
 use super::outcome::refused;
-use crate::error::Refusal;
+use crate::os::error::Refusal;
 use crate::queue::request::{Operation, Remote, Request, refuse};
 
 /// The program's array of `count` items, which may be NULL if it is empty.

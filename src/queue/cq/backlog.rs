@@ -4,8 +4,8 @@
 //! control verb moves those before it here, and polls take from here first. The CQEs are a linked
 //! list, so that those of one queue can leave without a pass over the others.
 
-use crate::error::Result;
 use crate::hw::cq_ring::Cqe;
+use crate::os::error::Result;
 
 const CHUNK_NODES: usize = 256;
 

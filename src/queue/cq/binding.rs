@@ -7,10 +7,10 @@ use super::backlog::Chunk;
 use super::slow_poll::{SetAside, SlowPoll};
 use super::state::CqState;
 use super::table::{Handle, Queue, QueueIndex};
-use crate::error::Result;
-use crate::hw::heap::Shared;
-use crate::hw::lock::Seized;
-use crate::hw::wait::let_others_in;
+use crate::os::error::Result;
+use crate::os::heap::Shared;
+use crate::os::lock::Seized;
+use crate::os::wait::let_others_in;
 use crate::queue::ledger::{Ledger, SendEntry, SrqCounts};
 
 /// The most CQEs that a control verb moves while a poll waits for it: a few microseconds' worth.

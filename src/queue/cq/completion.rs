@@ -7,7 +7,7 @@ use qedr_hsi::{
 use rdma_core_sys::verbs::*;
 use zerocopy::transmute;
 
-use crate::hw::cpu::unlikely;
+use crate::os::cpu::unlikely;
 use crate::queue::ledger::{SendEntry, Summary};
 
 #[inline(always)]

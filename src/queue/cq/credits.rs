@@ -5,8 +5,8 @@
 
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
-use crate::hw::cpu::atomic::AtomicU32;
-use crate::hw::cpu::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use crate::os::cpu::atomic::AtomicU32;
+use crate::os::cpu::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 /// Enough for a ping-pong, in which a signal may be added before the last one is polled.
 const FIRST_GRANT: u16 = 2;

@@ -12,9 +12,9 @@ use rdma_core_sys::verbs::IBV_WC_SUCCESS;
 
 use super::completion::{received, send_status, sent};
 use super::output::Output;
-use crate::hw::cpu::atomic::Ordering::Relaxed;
-use crate::hw::cpu::unlikely;
-use crate::hw::heap::Items;
+use crate::os::cpu::atomic::Ordering::Relaxed;
+use crate::os::cpu::unlikely;
+use crate::os::heap::Items;
 use crate::queue::ledger::{Ledger, Polled, ReceiveEntry, SendEntry, Signal, is_within};
 
 /// An SQ or an RQ, in a form that stays in registers while its CQEs are decoded.

@@ -12,9 +12,9 @@ use super::decode::Decoder;
 use super::output::Output;
 use super::state::{CqShared, CqState};
 use super::table::{Handle, Queue, Row, Table};
-use crate::hw::cpu::atomic::Ordering::Relaxed;
-use crate::hw::cpu::{prefetch, unlikely};
 use crate::hw::cq_ring::{RunReader, Written};
+use crate::os::cpu::atomic::Ordering::Relaxed;
+use crate::os::cpu::{prefetch, unlikely};
 use crate::queue::ledger::{Ledger, SendEntry};
 
 /// Fills `output` until it or the ring runs out. False if it stopped at work for a slow poll. Only

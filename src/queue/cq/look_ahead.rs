@@ -6,11 +6,11 @@ use zerocopy::transmute;
 
 use super::CompletionQueue;
 use super::table::Handle;
-use crate::hw::cpu::atomic::Ordering::{Acquire, Relaxed};
-use crate::hw::cpu::atomic::fence;
-use crate::hw::cpu::unlikely;
 use crate::hw::cq_ring::Position;
-use crate::hw::heap::Shared;
+use crate::os::cpu::atomic::Ordering::{Acquire, Relaxed};
+use crate::os::cpu::atomic::fence;
+use crate::os::cpu::unlikely;
+use crate::os::heap::Shared;
 use crate::queue::ledger::{Counts, Polled};
 
 /// The most CQEs that one post looks at.

@@ -2,7 +2,7 @@
 
 use rdma_core_sys::verbs::ibv_wc;
 
-use crate::queue::counts::Tally;
+use crate::counts::tally::Tally;
 
 pub trait Output {
     fn is_full(&self) -> bool;

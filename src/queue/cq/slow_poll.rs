@@ -12,9 +12,9 @@ use super::decode::Decoder;
 use super::output::{Counted, NoRoom, Output};
 use super::state::{CqShared, CqState};
 use super::table::{Queue, QueueIndex, Row};
-use crate::hw::cpu::atomic::Ordering::SeqCst;
-use crate::hw::cpu::atomic::fence;
 use crate::hw::cq_ring::{Cqe, Position};
+use crate::os::cpu::atomic::Ordering::SeqCst;
+use crate::os::cpu::atomic::fence;
 use crate::queue::ledger::{Counts, Polled};
 
 /// On drop it tells the NIC what it consumed, and only then gives posters their slots back. Any

@@ -5,11 +5,11 @@ use super::backlog::Backlog;
 use super::credits::SignalCredits;
 use super::doorbell::CqDoorbell;
 use super::table::Table;
-use crate::hw::cpu::atomic::Ordering::{Acquire, Release};
-use crate::hw::cpu::atomic::{AtomicU32, AtomicUsize};
+use crate::counts::tally::Tally;
 use crate::hw::cq_ring::{CqRing, Run};
-use crate::hw::lock::Lock;
-use crate::queue::counts::Tally;
+use crate::os::cpu::atomic::Ordering::{Acquire, Release};
+use crate::os::cpu::atomic::{AtomicU32, AtomicUsize};
+use crate::os::lock::Lock;
 
 /// What posts and empty polls read comes first, and shares a cache line.
 #[repr(C)]

@@ -8,9 +8,9 @@ use zerocopy::transmute;
 
 use super::arming::Status;
 use super::backlog::Chain;
-use crate::error::{Error, Result};
 use crate::hw::cq_ring::{Cqe, Written};
-use crate::hw::heap::Shared;
+use crate::os::error::{Error, Result};
+use crate::os::heap::Shared;
 use crate::queue::ledger::{Ledger, Polled, ReceiveEntry, SendEntry, SrqCounts};
 
 /// A QP's `qp_handle`: its index in each of its CQs, and a generation that no other QP has.

@@ -10,11 +10,11 @@ use rdma_core_sys::kernel::*;
 use rdma_core_sys::provider::{Command, Response};
 use rdma_core_sys::verbs::*;
 
-use crate::error::{Error, Result, require};
+use crate::counts::tally::Tally;
+use crate::growth::{KernelCq, Seat};
 use crate::hw::cq_ring::CqRing;
-use crate::queue::counts::Tally;
+use crate::os::error::{Error, Result, require};
 use crate::queue::cq::{CompletionQueue, CqSetup, spare_slots};
-use crate::queue::growth::{KernelCq, Seat};
 use crate::verbs::context::OpenContext;
 use crate::verbs::kernel::command;
 use crate::verbs::object::Object;

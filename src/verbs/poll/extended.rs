@@ -6,8 +6,8 @@ use std::mem::transmute;
 
 use rdma_core_sys::verbs::*;
 
-use crate::error::Error;
-use crate::hw::lock::{Guard, Lock, Resumed};
+use crate::os::error::Error;
+use crate::os::lock::{Guard, Lock, Resumed};
 use crate::queue::cq::{CqState, Output, Single};
 use crate::verbs::object::Object;
 use crate::verbs::outcome::{UNKNOWN_MASK, refused};

@@ -7,7 +7,7 @@ use rdma_core_sys::kernel::{ib_uverbs_modify_qp, ib_uverbs_query_qp};
 use rdma_core_sys::provider::Command;
 use rdma_core_sys::verbs::*;
 
-use crate::error::Result;
+use crate::os::error::Result;
 use crate::verbs::kernel::command;
 use crate::verbs::object::{Body, Object};
 

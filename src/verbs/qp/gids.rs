@@ -6,7 +6,7 @@ use std::time::Instant;
 use rdma_core_sys::verbs::{ibv_ah_attr, ibv_context, ibv_gid, ibv_gid_entry};
 
 use super::commands::PORT;
-use crate::error::Result;
+use crate::os::error::Result;
 use crate::verbs::context::OpenContext;
 use crate::verbs::kernel::{command, library};
 

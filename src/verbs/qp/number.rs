@@ -22,9 +22,9 @@ use rdma_core_sys::verbs::{IBV_QPT_XRC_RECV, ibv_qp};
 use super::commands::KernelQp;
 use super::probe::{self, AtReset};
 use super::spare::Spares;
-use crate::error::Result;
-use crate::hw::heap::try_box;
-use crate::hw::mutex::lock;
+use crate::os::error::Result;
+use crate::os::heap::try_box;
+use crate::os::mutex::lock;
 
 /// The number of a QP that the firmware knew is free only once the firmware has reported that it is
 /// done with it, for which `qed` itself allows two seconds.

@@ -7,7 +7,7 @@
 use rdma_core_sys::verbs::IBV_QPS_RESET;
 
 use super::spare::{Spare, Spares};
-use crate::error::Result;
+use crate::os::error::Result;
 
 const SPARES_PER_ROUND: usize = 8;
 const MOST_ROUNDS: usize = 16;

@@ -8,8 +8,8 @@ use rdma_core_sys::provider::{self, Command, Response};
 use rdma_core_sys::verbs::*;
 
 use super::commands::{KernelQp, Origin};
-use crate::error::Result;
 use crate::hw::pages::Pages;
+use crate::os::error::Result;
 use crate::verbs::domain::Xrcd;
 use crate::verbs::kernel::command;
 use crate::verbs::object::{Blank, Body};

@@ -20,7 +20,7 @@ use super::commands::{KernelQp, PORT, TO_INIT};
 use super::gids;
 use super::number::{self, Claim};
 use super::probe::AtReset;
-use crate::error::{Error, Result, require};
+use crate::os::error::{Error, Result, require};
 
 const TAKEN: Error = Error {
     errno: libc::EBUSY,

@@ -30,7 +30,7 @@ pub const MUTANTS: &[Mutant] = &[
         bug: "a batch goes on while a RESET that races it has the queue",
         suites: &[Loom],
         edits: &[[
-            "src/hw/lock.rs",
+            "src/os/lock.rs",
             "self.control.load(Acquire) != 0",
             "self.control.load(Acquire) & NO_MEMBARRIER != 0",
         ]],
@@ -94,7 +94,7 @@ pub const MUTANTS: &[Mutant] = &[
         bug: "an arming or a control verb takes a CQ from a poll with no fence",
         suites: &[Loom],
         edits: &[[
-            "src/hw/lock.rs",
+            "src/os/lock.rs",
             "fence(SeqCst);\n        let mut is_fenced",
             "let mut is_fenced",
         ]],
@@ -289,7 +289,7 @@ pub const MUTANTS: &[Mutant] = &[
         bug: "a lock that threads share is taken with plain stores",
         suites: &[Loom],
         edits: &[[
-            "src/hw/lock.rs",
+            "src/os/lock.rs",
             "UNKNOWN: Flag = Flag::new(0)",
             "UNKNOWN: Flag = Flag::new(1)",
         ]],

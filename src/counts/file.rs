@@ -12,7 +12,7 @@ use std::{io, ptr, slice};
 
 use qedr_counts::{RECORD_BYTES, Record};
 
-use crate::error::{Error, Result, require};
+use crate::os::error::{Error, Result, require};
 
 /// `FS_NOCOW_FL`, from `linux/fs.h`.
 const NO_COPY_ON_WRITE: c_int = 0x0080_0000;

@@ -6,7 +6,7 @@ use std::io::{Cursor, Write};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr;
 
-use crate::error::{Error, Result, require};
+use crate::os::error::{Error, Result, require};
 
 /// An empty variable counts as unset.
 pub fn variable(name: &CStr) -> Option<&CStr> {

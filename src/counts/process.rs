@@ -12,13 +12,13 @@ use std::{process, ptr};
 
 use qedr_counts::{MAGIC, Name, Record, VERSION, header, path_hash};
 
-use super::environment::{absolute, open_to_append, untrusted_variable, write_line};
-use super::log;
-use crate::error::{Error, Result, require};
-use crate::hw::count_file::CountFile;
-use crate::hw::heap::try_box;
+use super::file::CountFile;
+use super::tally::{Book, Count, Device};
 use crate::hw::pages::page_size;
-use crate::queue::counts::{Book, Count, Device};
+use crate::os::environment::{absolute, open_to_append, untrusted_variable, write_line};
+use crate::os::error::{Error, Result, require};
+use crate::os::heap::try_box;
+use crate::os::log;
 
 const STATS: &CStr = c"QEDR_RS_STATS";
 const STATS_DIR: &CStr = c"QEDR_RS_STATS_DIR";

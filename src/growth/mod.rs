@@ -9,11 +9,11 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
-use super::cq::{CompletionQueue, CqState, Output};
-use super::shared_receive::SharedReceiveQueue;
-use crate::error::{Error, Result, require};
-use crate::hw::heap::{Shared, try_box};
-use crate::hw::mutex::lock;
+use crate::os::error::{Error, Result, require};
+use crate::os::heap::{Shared, try_box};
+use crate::os::mutex::lock;
+use crate::queue::cq::{CompletionQueue, CqState, Output};
+use crate::queue::shared_receive::SharedReceiveQueue;
 
 #[repr(C)]
 pub struct KernelCq {

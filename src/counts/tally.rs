@@ -11,11 +11,11 @@ pub use qedr_counts::Count;
 use qedr_counts::{Kind, MAX_FILE_BYTES, Name, RECORD_BYTES, Record, Tag, error_word, header};
 use rdma_core_sys::verbs::ibv_wc_status;
 
-use crate::error::{Error, Result, require};
-use crate::hw::count_file::{CountFile, private_records};
-use crate::hw::heap::try_box;
-use crate::hw::mutex::lock;
+use super::file::{CountFile, private_records};
 use crate::hw::pages::page_size;
+use crate::os::error::{Error, Result, require};
+use crate::os::heap::try_box;
+use crate::os::mutex::lock;
 
 /// One queue's counts. While it exists, the queue counts as live.
 pub struct Tally {

@@ -7,7 +7,7 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-use crate::error::{Error, Result};
+use crate::os::error::{Error, Result};
 
 fn allocate<T>(layout: Layout) -> Result<NonNull<T>> {
     const { assert!(size_of::<T>() > 0) };
