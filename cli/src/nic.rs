@@ -14,6 +14,7 @@ use qedr_client::{Context, sys};
 use rdma_core_sys::kernel;
 use serde::{Deserialize, Serialize};
 
+use crate::passes::{self, Shortcuts};
 use crate::provider::Provider;
 use crate::settings;
 
@@ -45,6 +46,10 @@ pub struct Nic {
     pub edpm: Option<bool>,
     pub ldpm: Option<bool>,
     pub dpm_windows: Option<u16>,
+    /// The name under which a pass of the self-test is recorded for it.
+    pub card: Option<String>,
+    /// What our provider does with the surveying process's settings, even if stock serves it.
+    pub shortcuts: Option<Shortcuts>,
     /// Why it cannot be used.
     pub error: Option<String>,
 }
@@ -254,6 +259,10 @@ impl Nic {
         self.provider = Some(context.provider()?);
         self.port_active = Some(port.state == sys::IBV_PORT_ACTIVE);
         self.atomics = Some(device.atomic_cap != sys::IBV_ATOMIC_NONE);
+        // Another vendor's device has no `pci_id`.
+        self.card = (!self.pci_id.is_empty()).then(|| passes::card_name(&device));
+        let is_iwarp = self.protocol == Protocol::Iwarp;
+        self.shortcuts = self.card.as_deref().map(|card| Shortcuts::of(card, is_iwarp));
         if self.protocol == Protocol::Roce {
             let indexes = (0..=u8::MAX).take(port.gid_tbl_len as usize);
             self.gids = indexes.filter_map(|index| Gid::at(&context, index)).collect();

@@ -13,7 +13,7 @@ use crate::process::{Interrupted, Supervisor};
 use crate::provider::Provider;
 use crate::session::Session;
 use crate::settings::{self, Setting};
-use crate::{emulation, helper};
+use crate::{emulation, helper, passes};
 
 /// The time that a job has for its work, besides its waits in vain, in units of the patience.
 const WORKING_TIME: u32 = 4;
@@ -59,7 +59,8 @@ impl<'a> Runner<'a> {
             .context("cannot make a temporary file")?;
         let mut command = helper::command(session, "selftest")?;
         command.arg(serde_json::to_string(job)?).env(settings::STATS, counts.path());
-        command.envs(settings.iter().map(|setting| (setting.name, setting.value)));
+        let shortcuts = passes::setting_for_selftest().filter(|_| matches!(job, Job::Check(..)));
+        command.envs(shortcuts.iter().chain(settings).map(|setting| (setting.name, setting.value)));
 
         let ask = |command| helper::ask_within(self.supervisor, command, Some(limit));
         let result = match self.other_host {

@@ -25,11 +25,12 @@ static bool is_asked(const char *change)
 	return asked && !strcmp(asked, change);
 }
 
-static bool is_our_provider_with_no_setting(void)
+static bool is_our_provider_with_shortcuts(void)
 {
 	const char *drivers = getenv("RDMAV_DRIVERS");
+	const char *doorbells = getenv("QEDR_RS_DOORBELLS");
 
-	return drivers && strstr(drivers, "libqedr_rs") && !getenv("QEDR_RS_DOORBELLS");
+	return drivers && strstr(drivers, "libqedr_rs") && doorbells && !strcmp(doorbells, "fast");
 }
 
 ssize_t write(int file, const void *bytes, size_t length)
@@ -43,7 +44,7 @@ ssize_t write(int file, const void *bytes, size_t length)
 		return next(file, bytes, length);
 
 	if (command.header.command == IB_USER_VERBS_CMD_CREATE_SRQ &&
-	    is_our_provider_with_no_setting()) {
+	    is_our_provider_with_shortcuts()) {
 		while (is_asked("hang-at-srq"))
 			pause();
 		if (is_asked("crash-at-srq"))
