@@ -86,8 +86,7 @@ impl Emulation {
             symlink(path::absolute(path)?, directory.join(config::RECORD_LINK))?;
         }
         if let Some(path) = &options.pcap {
-            let header = [0xa1b2_c3d4_u32, 0x0004_0002, 0, 0, 65535, 1].map(u32::to_le_bytes);
-            let written = create(path)?.write_all(header.as_flattened());
+            let written = create(path)?.write_all(&qedr_vm::pcap_header());
             written.with_context(|| format!("cannot write {}", path.display()))?;
             symlink(path::absolute(path)?, directory.join(config::PCAP_LINK))?;
         }

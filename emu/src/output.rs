@@ -1,57 +1,43 @@
 //! What the emulator tells the outside: counts, violations, `--record`, `--trace` and `--pcap`.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::SystemTime;
 use std::{fmt, process};
 
 use nix::Result;
 use qedr_emu_api::config::{PCAP_LINK, RECORD_LINK, TALLY_DIRECTORY};
 use qedr_emu_api::{Counters, Record, RecordKind, TALLY_SLOTS, Tallied, Violation};
+use qedr_nic::log::{Log, Logs, Writer};
 
 use crate::process::{complain, errno, memory};
 use crate::run::Run;
 use crate::wire::Datagram;
 
-/// Further violations of a kind are only counted.
-const VIOLATIONS_SHOWN: u64 = 10;
-
 pub struct Output {
     pid: u32,
     tally: &'static [AtomicU64; TALLY_SLOTS],
-    record: Option<Log>,
-    trace: Option<Log>,
-    pcap: Option<Log>,
-}
-
-/// A file that every process of the run appends whole entries to.
-struct Log {
-    /// Its option, with the file that the user named.
-    name: String,
-    file: File,
+    writer: Writer,
 }
 
 impl Output {
     pub fn new(run: &Run) -> Result<Self> {
         let Run { directory, config, .. } = run;
-        let append = |link| File::options().append(true).open(directory.join(link));
-        let named = |flag, link| {
-            format!("{flag} {}", fs::read_link(directory.join(link)).unwrap_or_default().display())
+        let linked = |flag, link| {
+            let link = directory.join(link);
+            let name = format!("{flag} {}", fs::read_link(&link).unwrap_or_default().display());
+            log(name, File::options().append(true).open(link))
         };
         let stderr = || io::stderr().as_fd().try_clone_to_owned().map(File::from);
-        Ok(Self {
-            pid: process::id(),
-            tally: memory::map_counters(&new_tally(directory).map_err(errno)?)?,
-            record: Log::new(
-                named("--record", RECORD_LINK),
-                config.record.then(|| append(RECORD_LINK)),
-            )?,
-            trace: Log::new("--trace".into(), config.trace.then(stderr))?,
-            pcap: Log::new(named("--pcap", PCAP_LINK), config.pcap.then(|| append(PCAP_LINK)))?,
-        })
+        let logs = Logs {
+            record: config.record.then(|| linked("--record", RECORD_LINK)).transpose()?,
+            trace: config.trace.then(|| log("--trace".into(), stderr())).transpose()?,
+            pcap: config.pcap.then(|| linked("--pcap", PCAP_LINK)).transpose()?,
+        };
+        let tally = memory::map_counters(&new_tally(directory).map_err(errno)?)?;
+        Ok(Self { pid: process::id(), tally, writer: Writer { logs, complain } })
     }
 
     /// Returns the count before.
@@ -64,49 +50,22 @@ impl Output {
     }
 
     pub fn violation(&mut self, nic: usize, violation: Violation, details: fmt::Arguments) {
-        if self.count(violation) < VIOLATIONS_SHOWN {
-            complain(format_args!("qedr{nic}: violation {violation}: {details}"));
-        }
+        self.writer.violation(nic, violation, self.count(violation), details);
     }
 
     pub fn observe(&mut self, nic: usize, kind: RecordKind, queue: u16, offset: u32, bytes: &[u8]) {
-        let pid = self.pid;
-        Log::append(&mut self.record, || {
-            let record = Record { pid, nic: nic as u8, kind, queue, offset, bytes: bytes.into() };
-            (serde_json::to_string(&record).expect("a record is plain data") + "\n").into()
-        });
-        Log::append(&mut self.trace, || {
-            let fields = qedr_nic::trace::describe(kind, bytes);
-            format!("[{pid}] qedr{nic} {kind} {queue} +{offset:#x}: {fields}\n").into()
-        });
+        let (pid, nic) = (self.pid, nic as u8);
+        self.writer.observe(|| Record { pid, nic, kind, queue, offset, bytes: bytes.into() });
     }
 
     pub fn capture(&mut self, datagram: &Datagram) {
-        Log::append(&mut self.pcap, || {
-            let frame = datagram.route.ethernet_frame(&datagram.bytes);
-            let (time, length) =
-                (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), frame.len() as u32);
-            let header = [time.as_secs() as u32, time.subsec_micros(), length, length];
-            [header.map(u32::to_le_bytes).as_flattened(), &frame].concat()
-        });
+        self.writer.capture(|| datagram.route.ethernet_frame(&datagram.bytes));
     }
 }
 
-impl Log {
-    fn new(name: String, file: Option<io::Result<File>>) -> Result<Option<Self>> {
-        let file = file.transpose().inspect_err(|error| complain(format_args!("{name}: {error}")));
-        Ok(file.map_err(errno)?.map(|file| Self { name, file }))
-    }
-
-    /// Writes at once, as the program may exit as soon as it sees the effect of what is logged.
-    fn append(slot: &mut Option<Self>, entry: impl FnOnce() -> Vec<u8>) {
-        if let Some(Self { name, file }) = slot
-            && let Err(error) = file.write_all(&entry())
-        {
-            complain(format_args!("{name} stops here: {error}"));
-            *slot = None;
-        }
-    }
+fn log(name: String, file: io::Result<File>) -> Result<Log> {
+    let file = file.inspect_err(|error| complain(format_args!("{name}: {error}")));
+    Ok(Log { name, file: file.map_err(errno)? })
 }
 
 /// A process id comes round again after `exec`, so the name has a second number.

@@ -14,6 +14,7 @@ use qedr_nic::Nic;
 use qedr_nic::frame::Frame;
 use qedr_nic::packet::Packet;
 
+use crate::Logs;
 use crate::bus::{Bus, Slot};
 use crate::dma::Dma;
 use crate::firmware::Firmware;
@@ -22,7 +23,7 @@ use crate::proxy::{Access, Function};
 use crate::ram::{RAM_BYTES, Ram};
 use crate::settings::Settings;
 use crate::switch::{self, Switch};
-use crate::watch::{Logs, Watch};
+use crate::watch::Watch;
 use crate::{ADDRESSES, MTU, NICS, mad};
 
 /// Frames switched before the guest gets a turn.

@@ -19,8 +19,8 @@ mod watch;
 use std::net::Ipv4Addr;
 
 pub use board::{Board, Hardware, Report};
+pub use qedr_nic::log::{Log, Logs, pcap_header};
 pub use settings::Settings;
-pub use watch::{Log, Logs};
 
 /// The FastLinQ functions, which have the first ports.
 pub const NICS: usize = 2;

@@ -1,7 +1,6 @@
 //! Counts, violations, logs and injected faults, for the guest's command alone.
 
 use std::fmt;
-use std::fs::File;
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -9,21 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use qedr_emu_api::config::Faults;
 use qedr_emu_api::{Counters, Fault, Record, TALLY_SLOTS, Tallied, Violation};
 use qedr_nic::Injector;
-use qedr_nic::log::{self, VIOLATIONS_SHOWN};
-
-/// The files of `--pcap`, `--record` and `--trace`.
-#[derive(Default)]
-pub struct Logs {
-    pub pcap: Option<Log>,
-    pub record: Option<Log>,
-    pub trace: Option<Log>,
-}
-
-pub struct Log {
-    /// Its option, with the file that the user named.
-    pub name: String,
-    pub file: File,
-}
+use qedr_nic::log::{Logs, Writer};
 
 pub struct Watch {
     /// Until this is set, the guest is booting and only violations count.
@@ -31,14 +16,15 @@ pub struct Watch {
     tally: [u64; TALLY_SLOTS],
     pub has_served: bool,
     faults: Injector,
-    logs: Logs,
+    writer: Writer,
 }
 
 impl Watch {
-    pub fn new(faults: &Faults, mut logs: Logs, has_started: Arc<AtomicBool>) -> Self {
-        append(&mut logs.pcap, log::pcap_header);
+    pub fn new(faults: &Faults, logs: Logs, has_started: Arc<AtomicBool>) -> Self {
+        let mut writer = Writer { logs, complain };
+        writer.start_capture();
         let faults = Injector::new(faults);
-        Self { has_started, tally: [0; TALLY_SLOTS], has_served: false, faults, logs }
+        Self { has_started, tally: [0; TALLY_SLOTS], has_served: false, faults, writer }
     }
 
     pub fn has_started(&self) -> bool {
@@ -67,30 +53,18 @@ impl Watch {
     }
 
     pub fn violation(&mut self, nic: usize, violation: Violation, details: fmt::Arguments) {
+        self.writer.violation(nic, violation, self.tally[violation.slot()], details);
         self.tally[violation.slot()] += 1;
-        if self.tally[violation.slot()] <= VIOLATIONS_SHOWN {
-            complain(format_args!("qedr{nic}: violation {violation}: {details}"));
-        }
     }
 
     pub fn observe(&mut self, record: impl Fn() -> Record) {
         if self.has_started() {
-            append(&mut self.logs.record, || log::record_line(&record()));
-            append(&mut self.logs.trace, || log::trace_line(&record()));
+            self.writer.observe(record);
         }
     }
 
     pub fn capture(&mut self, frame: &[u8]) {
-        append(&mut self.logs.pcap, || log::pcap_entry(frame));
-    }
-}
-
-fn append(slot: &mut Option<Log>, entry: impl FnOnce() -> Vec<u8>) {
-    if let Some(Log { name, file }) = slot
-        && let Err(error) = file.write_all(&entry())
-    {
-        complain(format_args!("{name} stops here: {error}"));
-        *slot = None;
+        self.writer.capture(|| frame);
     }
 }
 
