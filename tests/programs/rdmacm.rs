@@ -62,3 +62,15 @@ fn a_rejected_connection_can_be_drained() {
     let (client, vacant) = (compile("cm.c", &["-lrdmacm", "-libverbs"]), unique_address());
     let _ = Emulated::ours().nics(2).run([&client.path, "drain", &vacant.to_string()]).passed();
 }
+
+#[test]
+fn a_client_that_misses_another_runs_server_is_told_of_addr() {
+    let server = Server::start(&Emulated::ours(), "rping -s -C 1");
+    for address in ["127.0.0.1", "::1", &unique_address().to_string()] {
+        let client = Emulated::ours().run(["rping", "-c", "-C", "1", "-a", address]);
+        let hints = client.stderr.lines().filter(|line| line.contains("--addr")).count();
+        assert!(!client.status.success() && hints == 1, "{client}");
+    }
+    let pair = server.serve(&Emulated::ours(), "rping -c -C 1 -a SERVER");
+    assert!(!pair.client.stderr.contains("--addr"), "{}", pair.client);
+}

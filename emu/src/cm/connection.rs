@@ -8,7 +8,7 @@ use rdma_core_sys::kernel::{rdma_ucm_conn_param, rdma_ucm_ece};
 use rdma_core_sys::verbs::IBV_QPT_UD;
 
 use super::event::{Event, Kind};
-use super::id::{Id, State};
+use super::id::{Id, State, hint_at_addresses, means_this_host};
 use super::link::{Message, Offer, Port, Received, Request};
 
 /// The room for private data in each message. The receiver always gets all of it.
@@ -126,6 +126,9 @@ impl Id {
         let reach = |ipv6_only| Port { nic: destination_nic, space, number, ipv6_only }.connect();
         self.link = match reach(destination.is_ipv6()).or_else(|_| reach(false)) {
             Err(Errno::ECONNREFUSED | Errno::EAGAIN) => {
+                if means_this_host(destination.ip()) {
+                    hint_at_addresses(format_args!("nothing in this run listens at {destination}"));
+                }
                 self.state = State::Closed;
                 return Ok(Some(rejection(INVALID_SERVICE_ID, vec![0; REJECT_DATA])));
             }

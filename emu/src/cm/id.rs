@@ -1,15 +1,18 @@
 //! An id, up to the point where it connects: binding, listening, and address and route resolution.
 
+use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::Result;
 use nix::errno::Errno;
 use nix::sys::timerfd::TimerFd;
 
 use super::event::{ChannelKey, Event, Handle, Kind};
-use super::link::{Claim, Link, Offer, Port, nic_exists};
+use super::link::{Claim, Link, Manner, Offer, Port, nic_exists};
+use crate::process::complain;
 
 /// The addresses of this host's NICs. There is at least one.
 pub type Host = &'static [Ipv4Addr];
@@ -76,10 +79,21 @@ fn random() -> u32 {
 }
 
 /// Whether `ip` stands for the whole host. `localhost` does, unless a NIC was given that address.
-fn means_this_host(ip: IpAddr) -> bool {
+pub fn means_this_host(ip: IpAddr) -> bool {
     match ip {
         IpAddr::V4(Ipv4Addr::LOCALHOST) => !nic_exists(Ipv4Addr::LOCALHOST),
         _ => ip.is_unspecified() || ip == Ipv6Addr::LOCALHOST,
+    }
+}
+
+/// Says once why a client has not reached its server, whose NIC it may not have named.
+pub fn hint_at_addresses(problem: fmt::Arguments) {
+    static HINTED: AtomicBool = AtomicBool::new(false);
+    if !HINTED.swap(true, Relaxed) {
+        complain(format_args!(
+            "{problem}; if the server has a run of its own, start that with --addr 127.0.0.2 \
+             and connect to 127.0.0.2"
+        ));
     }
 }
 
@@ -114,20 +128,34 @@ impl Id {
         self.host.iter().copied().find(|nic| *nic == ip)
     }
 
-    fn claim(&self, address: SocketAddr) -> Result<Vec<Claim>> {
+    fn manner(&self, address: SocketAddr) -> Manner {
+        let is_wildcard = self.own_nic(address.ip()).is_none();
+        Manner { is_wildcard, is_sharing: self.options.reuse_address }
+    }
+
+    /// The ports that `address` covers, one on each NIC.
+    fn ports(&self, address: SocketAddr) -> Vec<Port> {
         let (space, number) = (self.port_space, address.port());
         let ipv6_only = address.is_ipv6() && self.options.one_family;
         let only = self.own_nic(address.ip());
         let nics = self.host.iter().filter(|nic| only.is_none_or(|only| only == **nic));
-        nics.map(|&nic| Port { nic, space, number, ipv6_only }.claim()).collect()
+        nics.map(|&nic| Port { nic, space, number, ipv6_only }).collect()
+    }
+
+    /// Gives no claims if it shares any of the ports, and must then claim them all to listen.
+    fn claim(&self, address: SocketAddr, manner: Manner) -> Result<Vec<Claim>> {
+        let claims = self.ports(address).into_iter().map(|port| port.claim(manner));
+        let claims: Vec<_> = claims.collect::<Result<_>>()?;
+        Ok(claims.into_iter().collect::<Option<_>>().unwrap_or_default())
     }
 
     fn claim_free_port(&self, address: &mut SocketAddr) -> Result<Vec<Claim>> {
         let count = EPHEMERAL_PORTS.len();
         for number in EPHEMERAL_PORTS.cycle().skip(random() as usize % count).take(count) {
             address.set_port(number);
-            match self.claim(*address) {
-                Err(Errno::EADDRINUSE) => {}
+            // With no manner, as that takes more descriptors and every client has such a port.
+            match self.claim(*address, Manner::default()) {
+                Err(Errno::EADDRINUSE | Errno::EADDRNOTAVAIL) => {}
                 claimed => return claimed,
             }
         }
@@ -142,11 +170,7 @@ impl Id {
         }
         self.claims = match address.port() {
             0 => self.claim_free_port(&mut address)?,
-            _ => match self.claim(address) {
-                // Ids may share a port until one of them listens.
-                Err(Errno::EADDRINUSE) if self.options.reuse_address => Vec::new(),
-                claimed => claimed?,
-            },
+            _ => self.claim(address, self.manner(address))?,
         };
         (self.source, self.nic) = (Some(address), nic);
         self.state = State::Bound;
@@ -159,9 +183,10 @@ impl Id {
         }
         self.require(State::Bound)?;
         if let (true, Some(address)) = (self.claims.is_empty(), self.source) {
-            self.claims = self.claim(address)?;
+            let alone = Manner { is_sharing: false, ..self.manner(address) };
+            self.claims = self.claim(address, alone)?;
         }
-        self.claims.iter().try_for_each(Claim::listen)?;
+        self.claims.iter_mut().try_for_each(Claim::listen)?;
         self.state = State::Listening;
         Ok(())
     }
@@ -194,7 +219,10 @@ impl Id {
         let mut source = source.ok_or(Errno::EINVAL)?;
         match self.find_nic(destination.ip()) {
             Ok(nic) => self.peer_nic = Some(nic),
-            Err(error) => return Ok(Event::failure(Kind::AddressError, error)),
+            Err(error) => {
+                hint_at_addresses(format_args!("no emulated NIC has {}", destination.ip()));
+                return Ok(Event::failure(Kind::AddressError, error));
+            }
         }
         // As in Linux, the route to one of the host's own addresses starts at that address.
         let nic = self.nic.or(self.own_nic(destination.ip())).unwrap_or(self.host[0]);

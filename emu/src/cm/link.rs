@@ -14,12 +14,24 @@ use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockTyp
 use qedr_emu_api::config::claim_name;
 use serde::{Deserialize, Serialize};
 
+use crate::process::errno;
+
 const LONGEST_MESSAGE: usize = 2048;
 
 /// Whether some run has a NIC at `address`. Nothing is sent to find out.
 pub fn nic_exists(address: Ipv4Addr) -> bool {
-    let claim = net::SocketAddr::from_abstract_name(claim_name(address));
-    claim.and_then(|claim| UnixDatagram::unbound()?.connect_addr(&claim)).is_ok()
+    is_held(&claim_name(address))
+}
+
+/// Whether some process has a datagram socket of that name.
+fn is_held(name: &str) -> bool {
+    let address = net::SocketAddr::from_abstract_name(name);
+    address.and_then(|address| UnixDatagram::unbound()?.connect_addr(&address)).is_ok()
+}
+
+fn hold(name: &str) -> Result<UnixDatagram> {
+    let address = net::SocketAddr::from_abstract_name(name);
+    address.and_then(|address| UnixDatagram::bind_addr(&address)).map_err(errno)
 }
 
 /// What one end tells the other about its queue pair.
@@ -72,22 +84,46 @@ pub struct Port {
     pub ipv6_only: bool,
 }
 
+/// How an id wants a port.
+#[derive(Clone, Copy, Default)]
+pub struct Manner {
+    pub is_wildcard: bool,
+    /// Ids with `RDMA_OPTION_ID_REUSEADDR` may share a port until one of them listens.
+    pub is_sharing: bool,
+}
+
 impl Port {
-    fn name(self) -> Result<UnixAddr> {
+    fn name(self) -> String {
         let Self { nic, space, number, ipv6_only } = self;
         let family = if ipv6_only { "ipv6" } else { "ip" };
-        UnixAddr::new_abstract(format!("qedr-emu/cm/{nic}/{space:#x}/{family}/{number}").as_bytes())
+        format!("qedr-emu/cm/{nic}/{space:#x}/{family}/{number}")
     }
 
-    pub fn claim(self) -> Result<Claim> {
+    fn address(self) -> Result<UnixAddr> {
+        UnixAddr::new_abstract(self.name().as_bytes())
+    }
+
+    /// Gives no claim if the port is shared with its holder. The errors are `cma_check_port`'s.
+    pub fn claim(self, manner: Manner) -> Result<Option<Claim>> {
+        let [wildcard, sharing] = ["wildcard", "sharing"].map(|mark| self.name() + "/" + mark);
         let socket = new_socket()?;
-        socket::bind(socket.as_raw_fd(), &self.name()?)?;
-        Ok(Claim(socket.into()))
+        match socket::bind(socket.as_raw_fd(), &self.address()?) {
+            Err(Errno::EADDRINUSE) if manner.is_sharing && is_held(&sharing) => Ok(None),
+            Err(Errno::EADDRINUSE) if manner.is_wildcard || is_held(&wildcard) => {
+                Err(Errno::EADDRNOTAVAIL)
+            }
+            Err(error) => Err(error),
+            Ok(()) => Ok(Some(Claim {
+                _wildcard: manner.is_wildcard.then(|| hold(&wildcard)).transpose()?,
+                sharing: manner.is_sharing.then(|| hold(&sharing)).transpose()?,
+                socket: socket.into(),
+            })),
+        }
     }
 
     pub fn connect(self) -> Result<Link> {
         let socket = new_socket()?;
-        socket::connect(socket.as_raw_fd(), &self.name()?)?;
+        socket::connect(socket.as_raw_fd(), &self.address()?)?;
         Ok(Link(socket))
     }
 }
@@ -98,22 +134,28 @@ fn new_socket() -> Result<OwnedFd> {
 }
 
 /// A port, held until this is dropped.
-pub struct Claim(UnixListener);
+pub struct Claim {
+    // These two tell other processes the holder's manner. They close before the port is free.
+    _wildcard: Option<UnixDatagram>,
+    sharing: Option<UnixDatagram>,
+    socket: UnixListener,
+}
 
 impl Claim {
     /// Linux makes requests beyond a listener's backlog retry, so none is refused for that.
-    pub fn listen(&self) -> Result<()> {
+    pub fn listen(&mut self) -> Result<()> {
+        self.sharing = None;
         socket::listen(self, Backlog::MAXALLOWABLE)
     }
 
     pub fn accept(&self) -> Option<Link> {
-        self.0.accept().ok().map(|(stream, _)| Link(stream.into()))
+        self.socket.accept().ok().map(|(stream, _)| Link(stream.into()))
     }
 }
 
 impl AsFd for Claim {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.socket.as_fd()
     }
 }
 
