@@ -7,7 +7,7 @@ use std::time::Duration;
 use qedr_emu_api::{Count, Fault, RecordKind, Violation};
 use qedr_nic::frame::Route;
 use qedr_nic::packet::Packet;
-use qedr_nic::{Event, Host, Injector, Interrupts, Memory, Source, Unmapped};
+use qedr_nic::{Event, Host, IN_PARENT, Injector, Interrupts, Memory, Source, Unmapped};
 
 use crate::output::Output;
 use crate::process::memory;
@@ -68,25 +68,32 @@ impl Bus {
     }
 }
 
+/// Runs `access`, unless the address is in the pages of this process's parent. Those read as zeros
+/// here, and what is written to them is lost.
+fn reach<T: Default>(address: u64, access: impl FnOnce() -> nix::Result<T>) -> Result<T, Unmapped> {
+    if address & IN_PARENT == 0 { access().or(Err(Unmapped)) } else { Ok(T::default()) }
+}
+
 impl Memory for Slot<'_> {
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Unmapped> {
-        memory::read(address, into).or(Err(Unmapped))
+        into.fill(0);
+        reach(address, || memory::read(address, into))
     }
 
     fn write(&mut self, address: u64, from: &[u8]) -> Result<(), Unmapped> {
-        memory::write(address, from).or(Err(Unmapped))
+        reach(address, || memory::write(address, from))
     }
 
     fn load(&self, address: u64) -> Result<[u8; 8], Unmapped> {
-        memory::load(address).or(Err(Unmapped))
+        reach(address, || memory::load(address))
     }
 
     fn store(&mut self, address: u64, word: [u8; 8]) -> Result<(), Unmapped> {
-        memory::store(address, word).or(Err(Unmapped))
+        reach(address, || memory::store(address, word))
     }
 
     fn compare_exchange(&mut self, address: u64, old: u64, new: u64) -> Result<u64, Unmapped> {
-        memory::compare_exchange(address, old, new).or(Err(Unmapped))
+        reach(address, || memory::compare_exchange(address, old, new))
     }
 }
 

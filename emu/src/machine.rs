@@ -1,5 +1,6 @@
 //! This process's NICs and kernel objects, behind one lock.
 
+use std::mem;
 use std::sync::Mutex;
 use std::time::Instant;
 
@@ -17,7 +18,17 @@ use crate::run::Run;
 use crate::service::{Service, Wake};
 use crate::wire::Datagram;
 
-pub static MACHINE: Mutex<Option<Machine>> = Mutex::new(None);
+pub static MACHINE: Mutex<Power> = Mutex::new(Power::Off(None));
+
+#[expect(clippy::large_enum_variant, reason = "there is one in each process")]
+pub enum Power {
+    /// Most forked children use no verb, so a child's machine has no thread or file until one does.
+    Off(Option<Records>),
+    On(Machine),
+}
+
+/// The part of a machine that a forked child inherits: its NICs, drivers and contexts.
+type Records = (Vec<Nic>, Vec<Driver>, Slab<Context>);
 
 pub struct Machine {
     pub config: &'static Config,
@@ -34,24 +45,46 @@ pub struct Machine {
 
 /// Runs `work` on the machine, which the first call starts, and then all that follows from it.
 pub fn with<T>(work: impl FnOnce(&mut Machine) -> Result<T>) -> Result<T> {
-    as_kernel(|| {
-        let mut slot = lock(&MACHINE);
-        let machine = match &mut *slot {
-            Some(machine) => machine,
-            None => slot.insert(Machine::new(crate::run::current().ok_or(Errno::ENODEV)?)?),
-        };
-        let result = work(machine);
-        machine.settle();
-        result
-    })
+    as_kernel(|| lock(&MACHINE).start()?.run(work))
 }
 
-/// As [`with`], for a caller that exists only because the machine does.
+/// As [`with`], but it does nothing in a forked child whose machine has not started.
 pub fn if_running(work: impl FnOnce(&mut Machine)) {
-    let _ = with(|machine| {
-        work(machine);
-        Ok(())
+    as_kernel(|| {
+        if let Power::On(machine) = &mut *lock(&MACHINE) {
+            machine.run(work);
+        }
     });
+}
+
+impl Power {
+    fn start(&mut self) -> Result<&mut Machine> {
+        if let Self::Off(inherited) = self {
+            *self = Self::On(Machine::new(crate::run::current().ok_or(Errno::ENODEV)?, inherited)?);
+        }
+        let Self::On(machine) = self else { unreachable!("it has just been started") };
+        Ok(machine)
+    }
+
+    /// In a forked child: keeps the objects, and closes its copies of the parent's sockets and logs.
+    pub fn leave_to_parent(&mut self) {
+        *self = match mem::replace(self, Self::Off(None)) {
+            Self::On(Machine { mut nics, mut drivers, mut contexts, .. }) => {
+                nics.iter_mut().for_each(Nic::leave_to_parent);
+                drivers.iter_mut().for_each(|driver| driver.qps.leave_to_parent());
+                contexts.iter_mut().for_each(|(_, context)| context.leave_to_parent());
+                Self::Off(Some((nics, drivers, contexts)))
+            }
+            off => off,
+        };
+    }
+}
+
+fn new_records(run: &Run) -> Result<Records> {
+    let Config { addresses, device, .. } = &run.config;
+    let nics = addresses.iter().map(|address| Nic::new(*address, device).with_quirks(&run.quirks));
+    let drivers = (0..addresses.len()).map(|nic| Driver::new(run, nic));
+    Ok((nics.collect(), drivers.collect::<Result<_>>()?, Slab::new()))
 }
 
 /// What the service thread does when it wakes.
@@ -68,23 +101,17 @@ fn attend(wakes: &mut dyn Iterator<Item = Wake>) {
 }
 
 impl Machine {
-    fn new(run: &'static Run) -> Result<Self> {
-        let config = &run.config;
-        Ok(Self {
-            config,
-            nics: config
-                .addresses
-                .iter()
-                .map(|address| Nic::new(*address, &config.device).with_quirks(&run.quirks))
-                .collect(),
-            drivers: (0..config.addresses.len())
-                .map(|nic| Driver::new(run, nic))
-                .collect::<Result<_>>()?,
-            contexts: Slab::new(),
-            unpaired: None,
-            bus: Bus::new(run)?,
-            service: (!config.device.inert).then(|| Service::start(attend)).transpose()?,
-        })
+    fn new(run: &'static Run, inherited: &mut Option<Records>) -> Result<Self> {
+        let (config, bus) = (&run.config, Bus::new(run)?);
+        let service = (!config.device.inert).then(|| Service::start(attend)).transpose()?;
+        let (nics, drivers, contexts) = inherited.take().map_or_else(|| new_records(run), Ok)?;
+        Ok(Self { config, nics, drivers, contexts, unpaired: None, bus, service })
+    }
+
+    fn run<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let result = work(self);
+        self.settle();
+        result
     }
 
     /// A NIC, and what it is plugged into.

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 
 use nix::Result;
 use nix::errno::Errno;
+use nix::unistd::{Gid, Uid, getegid, geteuid, getgid, getuid};
 
 use crate::process::{Uninterrupted, lock};
 
@@ -32,6 +33,9 @@ pub trait Node: Any + Send + Sync {
     fn mmap(&self, _length: usize, _flags: i32, _offset: u64) -> Result<u64> {
         Err(Errno::ENODEV)
     }
+
+    /// Called once in a forked child, with the descriptors by which the program holds this file.
+    fn forked(&self, _descriptors: &[RawFd]) {}
 }
 
 pub type Table = BTreeMap<RawFd, Arc<dyn Node>>;
@@ -102,22 +106,38 @@ pub fn duplicate(original: RawFd, copy: RawFd) {
     }
 }
 
-/// Stands for a file of the parent process, whose objects stay there.
-struct Inherited;
-
-impl Node for Inherited {
-    fn write(&self, _: &[u8]) -> Result<usize> {
-        Err(Errno::EACCES)
-    }
-
-    fn ioctl(&self, _: u32, _: u64) -> Result<()> {
-        Err(Errno::EACCES)
+/// To be called in a forked child, with a copy of the table.
+pub fn inherit(table: &Table) {
+    OWNER.store(std::process::id(), Relaxed);
+    let mut by_node: Vec<_> = table.iter().map(|(descriptor, node)| (node, *descriptor)).collect();
+    by_node.sort_by_key(|(node, _)| Arc::as_ptr(node).addr());
+    for open in by_node.chunk_by(|(one, _), (other, _)| Arc::ptr_eq(one, other)) {
+        open[0].0.forked(&Vec::from_iter(open.iter().map(|(_, descriptor)| *descriptor)));
     }
 }
 
-pub fn disown(table: &mut Table) {
-    OWNER.store(std::process::id(), Relaxed);
-    for node in table.values_mut() {
-        mem::forget(mem::replace(node, Arc::new(Inherited)));
+/// Keeps other threads from forking during `work`, as a child would find its locks held for ever.
+pub fn without_fork<T>(work: impl FnOnce() -> T) -> T {
+    let _whole = Uninterrupted::new();
+    let _table = lock(&TABLE);
+    work()
+}
+
+/// Who opened a file. Linux takes commands by `write` from nobody else (`ib_safe_file_access`): not
+/// from a forked child, and not from a process that has since changed its user or group.
+#[derive(PartialEq)]
+pub struct Opener(u32, [Uid; 2], [Gid; 2]);
+
+impl Opener {
+    pub fn current() -> Self {
+        Self(std::process::id(), [getuid(), geteuid()], [getgid(), getegid()])
+    }
+
+    pub fn has_forked(&self) -> bool {
+        self.0 != std::process::id()
+    }
+
+    pub fn permit_write(&self) -> Result<()> {
+        if *self == Self::current() { Ok(()) } else { Err(Errno::EACCES) }
     }
 }

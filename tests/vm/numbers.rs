@@ -48,13 +48,13 @@ fn without_leak(body: impl FnOnce(&[Nic; 2])) {
     assert_eq!(nics.each_ref().map(leaked), [0; 2]);
 }
 
-/// How many numbers the next QPs pass over. The model gives out every second one, from 2.
+/// How many numbers the next QPs pass over. The model gives out every second one, from 0.
 fn leaked(nic: &Nic) -> u32 {
     let qps = nic.qps(IBV_QPT_RC, SAMPLE as usize);
     qps.iter().for_each(|qp| qp.to_init(&Link::default()).unwrap());
     let numbers = BTreeSet::from_iter(qps.iter().map(Qp::number));
     assert_eq!(numbers.len(), qps.len());
-    (numbers.last().unwrap() & 0xffff) / 2 - SAMPLE
+    (numbers.last().unwrap() & 0xffff) / 2 + 1 - SAMPLE
 }
 
 fn reset(qp: &Qp) {

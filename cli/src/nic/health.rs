@@ -82,7 +82,7 @@ impl Numbers {
             && pd.register(64 << 10).is_ok();
         // Each QP has two icids, and the lower is the low half of its number.
         let taken = match highest {
-            Some(number) => ((number & 0xffff) / 2).saturating_sub(created),
+            Some(number) => ((number & 0xffff) / 2 + 1).saturating_sub(created),
             None if is_full => all,
             None => 0,
         };

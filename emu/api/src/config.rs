@@ -99,7 +99,7 @@ pub enum KernelLimit {
     NoGids,
 }
 
-/// The ways in which the NIC differs from what this provider infers.
+/// What the NIC does where no source says, and this provider has had to infer.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[cfg_attr(feature = "clap", derive(clap::Args))]
 #[cfg_attr(feature = "clap", group(requires = "emulate"))]
@@ -108,6 +108,11 @@ pub struct Quirks {
     /// Present a NIC on which one of this provider's inferences is false (comma-separated)
     #[cfg_attr(feature = "clap", arg(long, value_delimiter = ','))]
     pub quirk: Vec<Quirk>,
+
+    /// Raise an event whenever a CQ is armed over an unpolled CQE, even one that has had its event
+    #[cfg_attr(feature = "clap", arg(long))]
+    #[serde(default)]
+    pub level_arming: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

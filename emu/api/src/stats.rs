@@ -70,7 +70,7 @@ pub enum Violation {
     UnknownQueue,
     /// A bad command in a CQ doorbell, or a bad value in iWARP's second RQ doorbell.
     MalformedDoorbell,
-    /// A producer count below the one stored before.
+    /// A producer count below the one stored before, from a doorbell or a blank recovery record.
     ProducerWentBack,
     /// More unfinished WQEs than the ring holds.
     RingOverrun,

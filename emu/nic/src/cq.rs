@@ -26,13 +26,16 @@ pub struct Cq {
     pub ring: RingInfo,
     pub slots: u32,
     pub record: RecoveryRecord,
+    /// No source says whether an entry that has raised an event raises another when the CQ is armed
+    /// again. The CQ's context holds only counts to compare, which suggests that it does.
+    arms_by_level: bool,
     /// How many entries may be unconsumed.
     capacity: u32,
     produced: u64,
     consumed: u64,
     /// What `produced` was after the last solicited entry or error.
     produced_when_solicited: u64,
-    /// What `produced` was at the last event.
+    /// What `produced` was at the last event, or 0 if the CQ arms by level.
     announced: u64,
     armed: Armed,
     needs_exact_count: bool,
@@ -51,6 +54,7 @@ impl Cq {
             ring,
             slots,
             record: RecoveryRecord::default(),
+            arms_by_level: quirks.level_arming,
             capacity: slots.saturating_sub(1 + withheld),
             produced: 0,
             consumed: 0,
@@ -141,7 +145,7 @@ impl Cq {
         };
         let is_missed = self.needs_exact_count && newest_of_interest != self.consumed + 1;
         if newest_of_interest > self.consumed.max(self.announced) && !is_missed {
-            self.announced = self.produced;
+            self.announced = if self.arms_by_level { 0 } else { self.produced };
             self.armed = Armed::No;
             host.raise(Source::Cq(self.icid), Event::Completion);
         }

@@ -33,8 +33,9 @@ pub struct QpTable<T> {
     /// The icids that will be free once the firmware reports, and when it does.
     unreported: BTreeMap<u16, Instant>,
     reports_late: bool,
-    supplied: usize,
-    highest: u16,
+    /// The icids that this table may give out, whether or not they are free.
+    supplied: BTreeSet<u16>,
+    is_iwarp: bool,
     keeps_numbers: bool,
     has_rival: bool,
     has_borrower: bool,
@@ -61,8 +62,8 @@ impl<T> QpTable<T> {
             free: BTreeSet::new(),
             unreported: BTreeMap::new(),
             reports_late: device.has(KernelLimit::LateQpNumbers),
-            supplied: 0,
-            highest: 0,
+            supplied: BTreeSet::new(),
+            is_iwarp: device.iwarp,
             keeps_numbers: device.iwarp || device.has(KernelLimit::KeepsQpNumbers),
             has_rival: false,
             has_borrower: false,
@@ -71,15 +72,35 @@ impl<T> QpTable<T> {
     }
 
     /// Adds an even icid to those that may be given out, or to those that have leaked.
+    ///
+    /// A RoCE port's first QP gets icid 0. On iWARP no QP does, because `qed_iwarp_prealloc_ep`
+    /// takes the lowest icids for incoming TCP connections.
     pub fn supply(&mut self, icid: u16, has_leaked: bool) {
-        self.supplied += 1;
-        self.highest = self.highest.max(icid);
-        self.free.extend((!has_leaked).then_some(icid));
+        if icid != 0 || !self.is_iwarp {
+            self.supplied.insert(icid);
+            let is_free = !has_leaked && self.sharing(icid).next().is_none();
+            self.free.extend(is_free.then_some(icid));
+        }
     }
 
-    /// How many even icids, from 2 to the highest that it has, it was not supplied with.
+    pub fn is_supplied(&self, icid: u16) -> bool {
+        self.supplied.contains(&icid)
+    }
+
+    /// How many even icids, below the highest that it has, it was not supplied with.
     pub fn unsupplied(&self) -> usize {
-        usize::from(self.highest / 2) - self.supplied
+        self.supplied.last().map_or(0, |highest| usize::from(highest / 2) + 1 - self.supplied.len())
+    }
+
+    /// Does for this table what [`Nic::leave_to_parent`] does for the NIC. The QPs stay, but the
+    /// parent goes on giving out the icids.
+    pub fn leave_to_parent(&mut self) {
+        self.supplied.clear();
+        self.free.clear();
+        self.unreported.clear();
+        self.borrowed = None;
+        let displaced = self.entries.iter_mut().filter_map(|(_, entry)| entry.displaced.as_mut());
+        displaced.for_each(Qp::leave_to_parent);
     }
 
     /// The next icid that a RESET frees goes to a QP of some other process.
@@ -112,7 +133,7 @@ impl<T> QpTable<T> {
 
     /// The QPs that count against the NIC's limit: those whose icid is not free.
     pub fn count(&self) -> usize {
-        self.supplied - self.free.len()
+        self.supplied.len() - self.free.len()
     }
 
     pub fn icid(&self, id: QpId) -> Option<u16> {
@@ -209,6 +230,9 @@ impl<T> QpTable<T> {
     }
 
     fn release(&mut self, icid: u16, was_in_firmware: bool) {
+        if !self.is_supplied(icid) {
+            return;
+        }
         if was_in_firmware && self.reports_late {
             self.unreported.insert(icid, Instant::now() + LATE_REPORT);
         } else {

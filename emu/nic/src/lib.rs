@@ -1,6 +1,6 @@
 //! A model of a FastLinQ NIC and its firmware.
 //!
-//! It does no I/O of its own: memory, interrupts, the wire and the clock come from a [`Host`]. Doorbell stores
+//! It does no I/O but to write its [`log`]s: memory, interrupts, the wire and the clock come from a [`Host`]. Doorbell stores
 //! go in through [`Nic::store`], packets through [`Nic::receive`], and time through [`Nic::tick`].
 #![forbid(unsafe_code)]
 
@@ -8,6 +8,7 @@ mod cq;
 pub mod doorbell;
 mod dpm;
 mod faults;
+mod fork;
 pub mod frame;
 mod host;
 mod icids;
@@ -31,6 +32,7 @@ mod wqe;
 
 pub use dpm::LDPM_LIMIT;
 pub use faults::Injector;
+pub use fork::IN_PARENT;
 pub use host::{Event, Host, Interrupts, Memory, Source, Unmapped, Wire};
 pub use icids::{QpId, QpTable};
 pub use nic::{Nic, Recorded};

@@ -16,7 +16,7 @@ use crate::packet::Packet;
 use crate::pair::Qp;
 use crate::qp::{Attributes, Env, QpSpec, State};
 use crate::queue::Queue;
-use crate::recovery::Recovery;
+use crate::recovery::{Recovery, RecoveryRecord};
 use crate::region::Region;
 use crate::shared::Shared;
 use crate::srq::{Srq, SrqSpec};
@@ -198,18 +198,22 @@ impl Nic {
 
     /// Tells the NIC's driver where the provider keeps a queue's last doorbell.
     pub fn set_record(&mut self, queue: Recorded, address: u64) {
-        let record = match queue {
-            Recorded::Cq(icid) => self.shared.cq(icid).map(|cq| &mut cq.record),
-            Recorded::Sq(icid) => {
-                self.qps.get_mut(&icid).and_then(|qp| Some(&mut qp.sq.as_mut()?.record))
-            }
-            Recorded::Rq(icid) => {
-                self.qps.get_mut(&icid).and_then(|qp| Some(&mut qp.rq.as_mut()?.record))
-            }
-        };
-        if let Some(record) = record {
-            record.address = Some(address);
+        if let Some(record) = self.record(queue) {
+            (record.exists, record.address) = (true, Some(address));
         }
+    }
+
+    /// The kernel replays a record from the queue's creation on, even if no provider maps it.
+    pub fn add_unmapped_record(&mut self, queue: Recorded) {
+        self.record(queue).into_iter().for_each(|record| record.exists = true);
+    }
+
+    fn record(&mut self, queue: Recorded) -> Option<&mut RecoveryRecord> {
+        Some(match queue {
+            Recorded::Cq(icid) => &mut self.shared.cq(icid)?.record,
+            Recorded::Sq(icid) => &mut self.qps.get_mut(&icid)?.sq.as_mut()?.record,
+            Recorded::Rq(icid) => &mut self.qps.get_mut(&icid)?.rq.as_mut()?.record,
+        })
     }
 
     pub fn cq_info(&mut self, icid: u16) -> Option<CqInfo> {

@@ -26,7 +26,13 @@ impl Qp {
     pub fn new(icid: u16, sq_icid: u16, spec: QpSpec) -> Self {
         let attributes = Attributes::default();
         Self {
-            connection: Connection { icid, spec, state: State::Reset, attributes },
+            connection: Connection {
+                icid,
+                spec,
+                state: State::Reset,
+                attributes,
+                is_inherited: false,
+            },
             sq: spec.sends.map(|sends| Queue::new(sq_icid, sends.ring)),
             rq: match spec.receives {
                 Receives::Own { ring, .. } => Some(Queue::new(icid, ring)),
@@ -71,13 +77,17 @@ impl Qp {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.requester.as_ref()?.deadline().filter(|_| self.connection.state != State::Error)
+        self.requester.as_ref()?.deadline().filter(|_| self.is_on_wire())
+    }
+
+    fn is_on_wire(&self) -> bool {
+        self.connection.state != State::Error && !self.connection.is_inherited
     }
 
     pub fn receive(&mut self, env: &mut Env, from: IpAddr, packet: &Packet) {
         let connection = &self.connection;
         let is_ours = from == connection.attributes.peer && packet.xrc == connection.is_xrc();
-        if !is_ours || connection.state == State::Error {
+        if !is_ours || !self.is_on_wire() {
             return;
         }
         let is_request = packet.opcode.kind.is_request();

@@ -109,6 +109,8 @@ pub struct Connection {
     pub spec: QpSpec,
     pub state: State,
     pub attributes: Attributes,
+    /// Whether this is a forked child's copy. The parent's does all the talking on the wire.
+    pub is_inherited: bool,
 }
 
 /// One half met an error, which ends the other too.
@@ -120,6 +122,9 @@ impl Connection {
     }
 
     pub fn transmit(&self, env: &mut Env, packet: Packet) {
+        if self.is_inherited {
+            return;
+        }
         let packet =
             Packet { qp_number: self.attributes.peer_qp_number, xrc: self.is_xrc(), ..packet };
         env.host.count(Count::PacketsSent);

@@ -22,6 +22,8 @@ pub struct Recovery {
 /// Where a provider keeps a copy of a queue's last doorbell.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RecoveryRecord {
+    pub exists: bool,
+    /// Unset until the provider maps the record, which holds zeros until then.
     pub address: Option<u64>,
     /// The count that it lacks, and since when.
     lacking: Option<(u32, Instant)>,
@@ -56,10 +58,13 @@ impl Recovery {
 
 impl RecoveryRecord {
     pub fn read(&self, host: &dyn Host) -> Option<[u8; 8]> {
-        host.load(self.address?).ok()
+        match self.address {
+            Some(address) => host.load(address).ok(),
+            None => self.exists.then_some([0; 8]),
+        }
     }
 
-    /// Reports a record that goes on lacking the count `rung`.
+    /// Reports a record that goes on lacking the icid of its queue, or the count `rung`.
     pub fn judge(&mut self, host: &mut dyn Host, icid: u16, rung: u32, is_current: bool) {
         let now = host.now();
         self.lacking = match self.lacking.filter(|(count, _)| *count == rung) {

@@ -56,6 +56,10 @@ impl Regions {
         }
     }
 
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Region> {
+        self.0.iter_mut().map(|(_, region)| region)
+    }
+
     pub fn remove(&mut self, key: u32) {
         index(key).and_then(|index| self.0.try_remove(index));
     }

@@ -15,7 +15,7 @@ pub struct Shared {
     pub iwarp: bool,
     pub coalesces: bool,
     pub regions: Regions,
-    /// By icid less one: icid 0 is the kernel's own.
+    /// By icid less one. CQs have icids of their own, and the kernel's CQ takes the first.
     pub cqs: Slab<Cq>,
     pub srqs: BTreeMap<u16, Srq>,
     /// The QPs that wait for something, by icid.

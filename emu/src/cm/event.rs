@@ -87,10 +87,7 @@ impl EventQueue {
     }
 
     pub fn push(&mut self, handle: Handle, event: Event) {
-        if self.events.is_empty() {
-            self.ready.set();
-        }
-        self.events.push_back((handle, event));
+        self.change(|events| events.push_back((handle, event)));
     }
 
     pub fn first(&self) -> Option<&(Handle, Event)> {
@@ -98,21 +95,21 @@ impl EventQueue {
     }
 
     pub fn remove_first(&mut self) {
-        self.events.pop_front();
-        self.clear_if_empty();
+        self.change(VecDeque::pop_front);
     }
 
     pub fn take_events_of(&mut self, handle: Handle) -> Vec<Event> {
-        let (taken, kept): (VecDeque<_>, _) =
-            self.events.drain(..).partition(|(owner, _)| *owner == handle);
-        self.events = kept;
-        self.clear_if_empty();
-        taken.into_iter().map(|(_, event)| event).collect()
+        self.change(|events| {
+            let (taken, kept): (VecDeque<_>, _) =
+                events.drain(..).partition(|(owner, _)| *owner == handle);
+            *events = kept;
+            taken.into_iter().map(|(_, event)| event).collect()
+        })
     }
 
-    fn clear_if_empty(&self) {
-        if self.events.is_empty() {
-            self.ready.clear();
-        }
+    fn change<T>(&mut self, change: impl FnOnce(&mut VecDeque<(Handle, Event)>) -> T) -> T {
+        let (before, result) = (self.events.len(), change(&mut self.events));
+        self.ready.follow(before, self.events.len());
+        result
     }
 }

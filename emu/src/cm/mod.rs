@@ -19,7 +19,7 @@ use std::sync::Arc;
 use nix::Result;
 use nix::errno::Errno;
 
-use crate::node::{self, Node};
+use crate::node::{self, Node, Opener};
 use crate::ready::Ready;
 use event::{ChannelKey, EventQueue};
 use id::Host;
@@ -29,6 +29,7 @@ struct Channel {
     key: ChannelKey,
     host: Host,
     ready: Arc<Ready>,
+    opener: Opener,
 }
 
 /// The descriptor is readable while an event waits.
@@ -38,12 +39,14 @@ pub fn open() -> Result<RawFd> {
     let ready = Arc::new(Ready::new()?);
     let (descriptor, queue) = (ready.descriptor()?, EventQueue::new(Arc::clone(&ready)));
     let key = service::with_manager(|manager| Ok(manager.add_channel(queue)))?;
-    Ok(node::register(descriptor, Arc::new(Channel { key, host: &config.addresses, ready })))
+    let channel = Channel { key, host: &config.addresses, ready, opener: Opener::current() };
+    Ok(node::register(descriptor, Arc::new(channel)))
 }
 
 impl Node for Channel {
     /// Runs one command. Fetching an event blocks until there is one.
     fn write(&self, bytes: &[u8]) -> Result<usize> {
+        self.opener.permit_write()?;
         loop {
             match service::with_manager(|manager| command::run(manager, self.key, self.host, bytes))
             {
@@ -56,6 +59,9 @@ impl Node for Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        service::if_running(|manager| manager.remove_channel(self.key));
+        // A forked child has a manager of its own, which does not know this channel.
+        if !self.opener.has_forked() {
+            service::if_running(|manager| manager.remove_channel(self.key));
+        }
     }
 }

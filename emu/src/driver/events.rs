@@ -10,7 +10,7 @@ use qedr_nic::{Event, Source};
 use rdma_core_sys::verbs::*;
 
 use crate::node::{self, Node};
-use crate::process::{Uninterrupted, lock};
+use crate::process::lock;
 use crate::ready::Ready;
 
 /// An object's context and handle.
@@ -30,15 +30,12 @@ impl EventFile {
 
     /// Changes the queue, and keeps the descriptor readable while that holds anything.
     fn change<T>(&self, change: impl FnOnce(&mut VecDeque<(Owner, Vec<u8>)>) -> T) -> T {
-        let _whole = Uninterrupted::new();
-        let mut waiting = lock(&self.waiting);
-        let (was_empty, result) = (waiting.is_empty(), change(&mut waiting));
-        match (was_empty, waiting.is_empty()) {
-            (true, false) => self.ready.set(),
-            (false, true) => self.ready.clear(),
-            _ => {}
-        }
-        result
+        node::without_fork(|| {
+            let mut waiting = lock(&self.waiting);
+            let (before, result) = (waiting.len(), change(&mut waiting));
+            self.ready.follow(before, waiting.len());
+            result
+        })
     }
 }
 
@@ -56,6 +53,13 @@ impl Node for EventFile {
                 Err(Errno::EAGAIN) => self.ready.wait()?,
                 outcome => return outcome,
             }
+        }
+    }
+
+    /// The child has a copy of the queue, so its descriptor must follow that and not the parent's.
+    fn forked(&self, descriptors: &[RawFd]) {
+        if self.ready.renew(descriptors).is_ok() {
+            self.ready.follow(0, lock(&self.waiting).len());
         }
     }
 }

@@ -41,7 +41,10 @@ impl Driver {
 
     /// To be called after each change to a QP that has `icid`.
     pub fn note_leak(&self, icid: u16) {
-        self.leaks.set(icid, self.qps.would_leak(icid));
+        // The icid of an inherited QP is the parent's to account for.
+        if self.qps.is_supplied(icid) {
+            self.leaks.set(icid, self.qps.would_leak(icid));
+        }
     }
 }
 
@@ -66,6 +69,12 @@ impl Context {
             objects: Slab::new(),
             pinned_pages: 0,
         }
+    }
+
+    /// Pinned pages count against the limit of the process that pinned them.
+    pub fn leave_to_parent(&mut self) {
+        self.pinned_pages = 0;
+        self.objects.iter_mut().for_each(|(_, object)| object.pinned_pages = 0);
     }
 }
 

@@ -44,7 +44,7 @@ fn ring(page: &Page, offset: u32, context: &mut ucontext_t) {
     let (length, stored) = store::decode(&code, &registers(context));
     drop(no_fork);
     context.uc_mcontext.gregs[REG_RIP as usize] += length as i64;
-    machine::if_running(|machine| {
+    let _ = machine::with(|machine| {
         let (nic, mut host) = machine.nic(page.nic);
         match stored {
             Some(bytes) => nic.store(&mut host, page.number, offset, &bytes),
@@ -54,6 +54,7 @@ fn ring(page: &Page, offset: u32, context: &mut ucontext_t) {
                 host.violation(Violation::DoorbellNotAStore, details);
             }
         }
+        Ok(())
     });
 }
 

@@ -1,4 +1,4 @@
-//! A child of `fork` starts with no NIC state, so that it does not answer for its parent.
+//! A child of `fork` gets a copy of its parent's objects, but does not answer for them on the wire.
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
@@ -6,16 +6,16 @@ use std::sync::MutexGuard;
 
 use super::signals;
 use crate::cm::service::{MANAGER, Manager};
-use crate::machine::{self, Machine};
+use crate::machine::{self, Power};
 use crate::node;
 use crate::process::{Uninterrupted, heap, lock, stack, trap};
 
 /// Every lock, so that the child inherits none that another thread held.
 struct Held {
     connections: MutexGuard<'static, Option<Manager>>,
-    machine: MutexGuard<'static, Option<Machine>>,
+    machine: MutexGuard<'static, Power>,
     nodes: MutexGuard<'static, node::Table>,
-    pages: MutexGuard<'static, Vec<trap::Page>>,
+    _pages: MutexGuard<'static, Vec<trap::Page>>,
     _actions: MutexGuard<'static, signals::Actions>,
     stacks: MutexGuard<'static, Vec<usize>>,
     heap: MutexGuard<'static, dlmalloc::Dlmalloc>,
@@ -38,7 +38,7 @@ extern "C" fn before() {
         connections: lock(&MANAGER),
         machine: lock(&machine::MACHINE),
         nodes: lock(&node::TABLE),
-        pages: lock(&trap::PAGES),
+        _pages: lock(&trap::PAGES),
         _actions: lock(&signals::PROGRAM_ACTIONS),
         stacks: lock(&stack::IDLE),
         heap: lock(&heap::HEAP),
@@ -53,9 +53,12 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     if let Some(mut held) = HELD.take().map(ManuallyDrop::into_inner) {
         drop((held.heap, held.stacks));
-        node::disown(&mut held.nodes);
-        held.pages.clear();
+        let inherited = held.nodes.clone();
         drop(held.nodes);
-        stack::run(|| (*held.machine, *held.connections) = (None, None));
+        stack::run(|| {
+            node::inherit(&inherited);
+            held.machine.leave_to_parent();
+            *held.connections = None;
+        });
     }
 }

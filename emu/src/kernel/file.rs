@@ -3,7 +3,8 @@
 use std::fs;
 use std::os::fd::RawFd;
 use std::os::unix::fs::symlink;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::Result;
 use nix::errno::Errno;
@@ -14,19 +15,21 @@ use super::caller::{Caller, require};
 use super::{ioctl, write};
 use crate::driver::Context;
 use crate::machine::{self, Machine};
-use crate::node::{self, Node};
+use crate::node::{self, Node, Opener};
 use crate::process::{Uninterrupted, errno, provider};
 use crate::run::Run;
 
 struct File {
     context: usize,
-    first_command: Once,
+    opener: Opener,
+    has_had_command: AtomicBool,
 }
 
 pub fn open(nic: usize) -> Result<RawFd> {
     let descriptor = fs::File::open("/dev/null").map_err(errno)?;
     let context = machine::with(|machine| Ok(machine.contexts.insert(Context::new(nic))))?;
-    Ok(node::register(descriptor.into(), Arc::new(File { context, first_command: Once::new() })))
+    let file = File { context, opener: Opener::current(), has_had_command: false.into() };
+    Ok(node::register(descriptor.into(), Arc::new(file)))
 }
 
 impl<'a> Caller<'a> {
@@ -38,8 +41,9 @@ impl<'a> Caller<'a> {
 impl File {
     /// Does `work`, unless `fault` strikes first.
     fn call<T>(&self, fault: Fault, work: impl FnOnce(&mut Caller) -> Result<T>) -> Result<T> {
-        self.first_command
-            .call_once(|| crate::run::current().and_then(note_provider).unwrap_or(()));
+        if !self.has_had_command.swap(true, Relaxed) {
+            crate::run::current().and_then(note_provider);
+        }
         machine::with(|machine| {
             require(!machine.bus.inject(fault), Errno::ENOMEM)?;
             work(&mut Caller::new(machine, self.context))
@@ -59,6 +63,7 @@ fn note_provider(run: &Run) -> Option<()> {
 
 impl Node for File {
     fn write(&self, bytes: &[u8]) -> Result<usize> {
+        self.opener.permit_write()?;
         self.call(Fault::FailedCommand, |caller| write::run(caller, bytes)).map(|()| bytes.len())
     }
 

@@ -4,7 +4,7 @@ use nix::Result;
 use nix::errno::Errno;
 use qedr_hsi::MAX_SGES;
 use qedr_nic::doorbell::{IWARP_RQ2_OFFSET, SQ_OFFSET, rq_offset};
-use qedr_nic::{Attributes, QpId, QpSpec, Receives, Sends, State};
+use qedr_nic::{Attributes, QpId, QpSpec, Receives, Recorded, Sends, State};
 use rdma_core_sys::kernel::*;
 use rdma_core_sys::verbs::IBV_QPS_INIT;
 
@@ -50,6 +50,11 @@ impl Caller<'_> {
         let id = qps.create(&mut self.machine.nics[index], spec, qp).ok_or(Errno::ENOMEM)?;
         let icid = qps.icid(id).ok_or(Errno::ENOMEM)?;
         self.driver().note_leak(icid);
+        if self.context().has_records {
+            self.with_qp(id, |nic, icid| {
+                [Recorded::Sq(icid), Recorded::Rq(icid)].map(|queue| nic.add_unmapped_record(queue))
+            });
+        }
         xrcd.map(|domain| self.driver().xrcds[domain as usize].targets.insert(icid, id));
         let qp_handle = self.add_with_events(Kind::Qp(id), uses, request.user_handle, None);
         if spec.sends.is_some() {
@@ -142,7 +147,7 @@ impl Caller<'_> {
         response
     }
 
-    /// A process takes icids in blocks. They are even, and 0 is the kernel's own QP.
+    /// A process takes icids in blocks. A QP is known by the even one of its pair.
     fn ensure_free_icid(&mut self) -> Result<()> {
         self.driver().qps.hear_reports();
         loop {
@@ -153,7 +158,7 @@ impl Caller<'_> {
             let (nic, address) = (self.nic_index(), self.address());
             let (icids, port, socket) = self.machine.bus.wire.claim_block(nic, address)?;
             self.machine.service.iter().try_for_each(|service| service.watch(socket, port))?;
-            self.driver().supply(icids.step_by(2).filter(|icid| *icid != 0));
+            self.driver().supply(icids.step_by(2));
         }
     }
 

@@ -16,6 +16,7 @@ pub mod trap;
 
 use std::fmt;
 use std::io::{self, Write};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use nix::errno::Errno;
 
@@ -29,4 +30,14 @@ pub fn complain(message: fmt::Arguments) {
 
 pub fn errno(error: io::Error) -> Errno {
     error.try_into().unwrap_or(Errno::EIO)
+}
+
+/// Makes an open `descriptor` refer to another file. It asks the kernel itself, past our hooks.
+pub fn redirect(descriptor: RawFd, to: BorrowedFd) -> nix::Result<()> {
+    // SAFETY: no memory is involved, and the descriptor stays open for whoever owns it.
+    unsafe {
+        let flags = Errno::result(libc::syscall(libc::SYS_fcntl, descriptor, libc::F_GETFD))?;
+        let flags = if flags == 0 { 0 } else { libc::O_CLOEXEC };
+        Errno::result(libc::syscall(libc::SYS_dup3, to.as_raw_fd(), descriptor, flags)).map(drop)
+    }
 }

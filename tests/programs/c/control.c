@@ -14,7 +14,7 @@
 
 #include "control.h"
 
-enum { PAGE = 4096, UNKNOWN_HANDLE = 9999 };
+enum { UNKNOWN_HANDLE = 9999 };
 
 struct ibv_context *context, *peer;
 struct ibv_pd *pd;
@@ -34,7 +34,7 @@ static struct ibv_context *open_device(const char *name)
 	return NULL;
 }
 
-static char *pages(size_t count, int rights)
+char *pages(size_t count, int rights)
 {
 	char *start = mmap(NULL, count * PAGE, rights, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
@@ -51,6 +51,12 @@ static struct ibv_xrcd *open_xrcd(int file, int flags)
 {
 	return ibv_open_xrcd(context, &(struct ibv_xrcd_init_attr){
 		IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, file, flags });
+}
+
+static struct ibv_qp *new_target(struct ibv_xrcd *xrcd)
+{
+	return ibv_create_qp_ex(context, &(struct ibv_qp_init_attr_ex){
+		.qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = xrcd });
 }
 
 static void device(void)
@@ -176,7 +182,7 @@ static void cqs(void)
 	SHOW(ibv_destroy_cq(cq));
 }
 
-static void show_srq(struct ibv_srq *srq)
+void show_srq(struct ibv_srq *srq)
 {
 	struct ibv_srq_attr a = {};
 
@@ -216,11 +222,8 @@ static void xrc(void)
 		.comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ |
 			     IBV_SRQ_INIT_ATTR_PD,
 	};
-	struct ibv_qp_init_attr_ex target = {
-		.qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = xrcd
-	};
 	struct ibv_srq *srq = MADE(ibv_create_srq_ex(context, &shared));
-	struct ibv_qp *qp = MADE(ibv_create_qp_ex(context, &target));
+	struct ibv_qp *qp = MADE(new_target(xrcd));
 	struct ibv_qp_open_attr again = {
 		.comp_mask = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE,
 		.qp_num = qp->qp_num, .xrcd = xrcd, .qp_type = IBV_QPT_XRC_RECV,
@@ -339,6 +342,52 @@ static void memlock(void)
 		MADE(ibv_create_qp(pd, &wanted));
 		MADE(new_srq(4, 1, 0));
 		MADE(ibv_alloc_pd(context));
+		MADE(new_target(open_xrcd(-1, O_CREAT)));
+	}
+}
+
+/* Runs first, so that no number has leaked. */
+static void first_numbers(void)
+{
+	struct ibv_qp *first = qp_in(IBV_QPS_INIT), *second = qp_in(IBV_QPS_INIT), *target;
+
+	printf("the first QPs are %#x and %#x\n", first->qp_num, second->qp_num);
+	OK(ibv_destroy_qp(first));
+	CHECK((target = new_target(open_xrcd(-1, O_CREAT))));
+	printf("an XRC target then gets %#x\n", target->qp_num);
+}
+
+/* What a daemon can do with the objects that it made before it forked. */
+static void inherited(void)
+{
+	char *memory = pages(32, PROT_READ | PROT_WRITE);
+	struct ibv_mr *mr = ibv_reg_mr(pd, memory, 4 * PAGE, 0);
+	struct ibv_comp_channel *channel = ibv_create_comp_channel(context);
+	struct ibv_pd *unused_pd = ibv_alloc_pd(context);
+	struct ibv_cq *unused_cq = ibv_create_cq(context, 1, NULL, NULL, 0), *fired;
+	struct ibv_qp *qp = qp_in(IBV_QPS_INIT);
+	void *cq_context;
+	int status;
+
+	CHECK(mr && channel && unused_pd && unused_cq);
+	if (fork()) {
+		CHECK(wait(&status) > 0);
+		OK(status);
+		return;
+	}
+	SHOW(write(context->cmd_fd, memory, 8) < 0 ? errno : 0);
+	show_qp(qp, IPV4);
+	SHOW(ibv_destroy_qp(qp));
+	SHOW(ibv_destroy_cq(unused_cq));
+	SHOW(ibv_dealloc_pd(unused_pd));
+	limit_memory(14 * PAGE);
+	SHOW(pages_left(memory));
+	SHOW(ibv_dereg_mr(mr));
+	SHOW(pages_left(memory));
+	if ((cq = MADE(ibv_create_cq(context, 1, NULL, channel, 0)))) {
+		OK(ibv_req_notify_cq(cq, 0));
+		send_nothing(looped_qp(small_qp()));
+		SHOW(ibv_get_cq_event(channel, &fired, &cq_context));
 	}
 }
 
@@ -363,8 +412,10 @@ int main(void)
 	setvbuf(stdout, NULL, _IOLBF, 0);
 	OK(setrlimit(RLIMIT_CORE, &(struct rlimit){}));
 #define RUN(group) run(#group, group)
+	RUN(first_numbers);
 	RUN(device), RUN(ports), RUN(regions), RUN(cqs), RUN(qps), RUN(transitions), RUN(masks);
 	RUN(values), RUN(queries), RUN(numbers), RUN(srqs), RUN(xrc), RUN(handles), RUN(absent);
-	RUN(memlock);
+	RUN(memlock), RUN(inherited), RUN(completion_events), RUN(async_events);
+	RUN(answers_after_events), RUN(ports_of_ids), RUN(mistakes_with_ids), RUN(connection_events);
 	return 0;
 }

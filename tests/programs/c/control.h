@@ -1,4 +1,4 @@
-/* What control.c and control_qp.c share. */
+/* What the parts of control.c share. */
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -15,6 +15,7 @@
 #define FIELD(value) printf(" %s=%lld", strrchr(#value, '.') + 1, (long long)(value))
 
 enum {
+	PAGE = 4096,
 	LINK_LOCAL = 1,
 	IPV4 = 3,
 	REMOTE = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC,
@@ -25,13 +26,23 @@ extern struct ibv_context *context, *peer;
 extern struct ibv_pd *pd;
 extern struct ibv_cq *cq;
 
+char *pages(size_t count, int rights);
 void *made(const char *call, void *object);
 struct ibv_srq *new_srq(uint32_t depth, uint32_t sges, uint32_t limit);
+void show_srq(struct ibv_srq *srq);
 
 struct ibv_qp_init_attr small_qp(void);
 struct ibv_qp *new_qp(void);
 struct ibv_qp_attr attributes(enum ibv_qp_state state, int gid);
 int move(struct ibv_qp *qp, enum ibv_qp_state from, enum ibv_qp_state to, int gid);
+struct ibv_qp *qp_in(enum ibv_qp_state state);
 void show_qp(struct ibv_qp *qp, int gid);
 
 void qps(void), transitions(void), masks(void), values(void), queries(void), numbers(void);
+
+struct ibv_qp *looped_qp(struct ibv_qp_init_attr wanted);
+void send_nothing(struct ibv_qp *qp);
+void show_wake_ups(const char *what, int file, void (*raise_event)(void));
+void completion_events(void), async_events(void), answers_after_events(void);
+
+void ports_of_ids(void), mistakes_with_ids(void), connection_events(void);

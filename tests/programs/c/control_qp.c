@@ -57,7 +57,7 @@ int move(struct ibv_qp *qp, enum ibv_qp_state from, enum ibv_qp_state to, int gi
 	return ibv_modify_qp(qp, &attr, mask_for(from, to));
 }
 
-static struct ibv_qp *qp_in(enum ibv_qp_state state)
+struct ibv_qp *qp_in(enum ibv_qp_state state)
 {
 	struct ibv_qp *qp = new_qp();
 
@@ -74,6 +74,22 @@ static int state_of(struct ibv_qp *qp)
 	struct ibv_qp_attr attr;
 
 	return ibv_query_qp(qp, &attr, IBV_QP_STATE, &init) ? -1 : (int)attr.qp_state;
+}
+
+/* A QP in RTS that is its own peer. */
+struct ibv_qp *looped_qp(struct ibv_qp_init_attr wanted)
+{
+	struct ibv_qp *qp = ibv_create_qp(pd, &wanted);
+
+	CHECK(qp);
+	for (unsigned next = IBV_QPS_INIT; next <= IBV_QPS_RTS; next++) {
+		struct ibv_qp_attr attr = attributes(next, IPV4);
+
+		attr.dest_qp_num = qp->qp_num, attr.sq_psn = attr.rq_psn;
+		OK(ibv_query_gid(context, 1, IPV4, &attr.ah_attr.grh.dgid));
+		OK(ibv_modify_qp(qp, &attr, mask_for(next - 1, next)));
+	}
+	return qp;
 }
 
 void show_qp(struct ibv_qp *qp, int gid)

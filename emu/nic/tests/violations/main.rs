@@ -3,11 +3,13 @@
 
 mod testbed;
 
+use qedr_emu_api::RingInfo;
 use qedr_emu_api::Violation::{self, *};
 use qedr_emu_api::config::{Device, KernelLimit};
 use qedr_hsi::*;
 use qedr_nic::doorbell::{CQ_OFFSET, ROCE_RQ_OFFSET, SQ_OFFSET};
 use qedr_nic::packet::{self, Opcode, Packet};
+use qedr_nic::{Attributes, QpSpec, Receives, Recorded, State};
 use testbed::*;
 
 const DATA: [u8; 8] = *b"abcdefgh";
@@ -177,6 +179,29 @@ fn a_dropped_doorbell_needs_a_current_record() {
             bed.wait(1);
             assert_eq!(bed.machine.sent.len(), usize::from(recorded));
             bed.wait(300);
+        });
+    }
+}
+
+#[test]
+fn a_blank_record_takes_back_the_receives_of_icid_0() {
+    let blank = RdmaPwmVal16Data::default();
+    let written = RdmaPwmVal16Data { icid: RQ_ICID.into(), ..blank };
+    for (record, expected) in [(written, &[][..]), (blank, &[ProducerWentBack])] {
+        assert_reports(expected, |bed| {
+            const RQ_RECORD: u64 = SQ_RECORD + 8;
+            bed.put(RQ_RECORD, &record);
+            bed.nic.set_record(Recorded::Rq(RQ_ICID), RQ_RECORD);
+
+            let receives =
+                Receives::Own { ring: RingInfo { address: RQ, bytes: 4096 }, cq: CQ_ICID };
+            bed.nic.add_qp(0, QpSpec { page: 0, pd: 0, cqe_handle: 8, sends: None, receives });
+            bed.nic.modify_qp(&mut bed.machine, 0, State::ReadyToReceive, Attributes::default());
+            let flags = RdmaRqSgeFlags::default().with_num_sges(1);
+            bed.put(RQ, &RdmaRqSge { flags, ..Default::default() });
+            bed.machine.drops_doorbells = true;
+            bed.ring(ROCE_RQ_OFFSET, 0, 1);
+            bed.wait(1);
         });
     }
 }

@@ -28,9 +28,9 @@ pub struct Qp {
     envelope: Option<Envelope>,
 }
 
-/// The first pair is left out, as a recovery record that was never written names it.
+/// The even icid of each pair. On iWARP, no QP gets the first.
 pub fn icids(iwarp: bool) -> impl Iterator<Item = u16> {
-    (2..).step_by(2).take(if iwarp { 7936 } else { 8192 })
+    (0..).step_by(2).take(if iwarp { 1 + 7936 } else { 8192 })
 }
 
 /// `qedr` gives a GID as four numbers, and an IPv4 address as the first alone.
