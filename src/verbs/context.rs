@@ -7,6 +7,7 @@ use std::mem::transmute;
 use std::ops::Deref;
 use std::os::fd::RawFd;
 use std::ptr;
+use std::sync::atomic::AtomicBool;
 
 use qedr_counts::Name;
 use qedr_hsi::{MAX_INLINE_IWARP, MAX_INLINE_ROCE, MAX_MESSAGE_BYTES, MAX_SGES};
@@ -50,6 +51,9 @@ pub struct Context {
     pub max_srq_wr: u32,
     pub max_cqe: u32,
     pub max_inline: u16,
+    /// Set for good once a region has an iova that is not its address. An SGE's address may then
+    /// be one that only the NIC can translate, so the CPU must not read through it.
+    pub has_translated_region: Shared<AtomicBool>,
 }
 
 impl Context {
@@ -92,6 +96,7 @@ impl Context {
             max_srq_wr: depth(kernel.max_srq_wr),
             max_cqe: kernel.max_cqes.min(MAX_CQ_DEPTH),
             max_inline: if iwarp { MAX_INLINE_IWARP } else { MAX_INLINE_ROCE } as u16,
+            has_translated_region: Shared::new(AtomicBool::new(false))?,
         })
     }
 

@@ -1,11 +1,13 @@
 //! Memory regions.
 
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_core_sys::kernel::{ib_uverbs_reg_mr, ib_uverbs_reg_mr_resp};
 use rdma_core_sys::provider::{self, Command};
 use rdma_core_sys::verbs::{IBV_ACCESS_ON_DEMAND, IBV_ACCESS_ZERO_BASED, ibv_mr};
 
+use super::context::OpenContext;
 use super::domain::{Domain, Pd};
 use super::kernel::command;
 use super::object::{Blank, Body, Object, Owned};
@@ -47,6 +49,10 @@ pub extern "C" fn reg_mr(
         unsafe {
             command!(ibv_cmd_reg_mr(domain, start as *mut c_void, length, iova, access, mr; command, response))
         }?;
+        if iova != start as u64 {
+            // A thread can use the region only after it has been given the key, which orders this.
+            OpenContext::of(pd).has_translated_region.store(true, Relaxed);
+        }
         Ok(blank.finish(Mr { _domain: pd.0.clone() }))
     })
 }
