@@ -36,7 +36,7 @@ struct Program {
 impl Program {
     #[allow(unsafe_code)]
     fn new(style: Style, send_depth: u32, cq_depth: u32) -> Self {
-        let (mut host, peer) = (Host::open(0), Host::open(1).context.gid(0).unwrap());
+        let mut host = Host::open(0);
         let cq = match style {
             Style::Modern => host.context.create_cq_ex(cq_depth, None),
             Style::ThreadDomain => {
@@ -48,13 +48,11 @@ impl Program {
             _ => host.context.create_cq(cq_depth),
         };
         let (cq, send_ops) = (cq.unwrap(), if style == Style::Modern { ALL_SEND_OPS } else { 0 });
-        let connected = |_| {
-            let qp = host.pd.create_qp(&QpConfig { send_depth, send_ops, ..QpConfig::rc(&cq) });
-            let peer = Endpoint { gid: peer, qp_num: 2 };
-            qp.inspect(|qp| qp.connect(&peer, &Link::default()).unwrap()).unwrap()
-        };
-        let qps = Vec::from_iter((0..if style == Style::SharedCq { 3 } else { 1 }).map(connected));
-        let (memory, nic) = (host.pd.register(8).unwrap(), ScriptedNic::new(&cq, &qps));
+        let config = QpConfig { send_depth, send_ops, ..QpConfig::rc(&cq) };
+        let count = if style == Style::SharedCq { 3 } else { 1 };
+        let qps = Vec::from_iter((0..count).map(|_| host.pd.create_qp(&config).unwrap()));
+        let (memory, nic) =
+            (host.pd.register(8).unwrap(), ScriptedNic::connect(&cq, &qps).unwrap());
         Self { style, memory, cq, qps, nic, polled: vec![] }
     }
 
