@@ -62,6 +62,17 @@ pub unsafe fn poll(cq: *mut ibv_cq, room: &mut [ibv_wc]) -> usize {
     }
 }
 
+/// Runs `inside` while an extended poll is at the CQ's next completion.
+pub unsafe fn in_open_poll(cq: *mut ibv_cq, inside: impl FnOnce()) {
+    let cq = cq.cast::<ibv_cq_ex>();
+    // SAFETY: the caller passes a live extended CQ. The poll is ended only after a success.
+    unsafe {
+        assert!(call!(*cq, start_poll(cq, &mut ibv_poll_cq_attr::default())) == 0);
+        inside();
+        call!(*cq, end_poll(cq));
+    }
+}
+
 /// Reads each completion's id, status and length.
 #[inline(always)]
 pub unsafe fn poll_extended(cq: *mut ibv_cq, room: &mut [ibv_wc]) -> usize {

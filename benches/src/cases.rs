@@ -27,6 +27,8 @@ pub enum Work {
         room: usize,
     },
     PollEmpty,
+    /// `ibv_poll_cq`, between the caller's own `ibv_start_poll` and `ibv_end_poll`.
+    PollInsidePoll,
     /// Posts and polls in turn on each of this many QPs.
     RoundRobin(Message, usize),
 }
@@ -84,6 +86,7 @@ pub fn all() -> Vec<Case> {
         ("ibv_wr: plain writes, batches of 16", Extended, PostBusy(Write(64), 16)),
         ("Extended CQ: sends, 1 at a time", Extended, poll_sends(1)),
         ("Extended CQ: receives, 16 at a time", Extended, PollReceives { room: 16 }),
+        ("Extended CQ: a poll inside an open poll", Extended, PollInsidePoll),
         ("Thread domain: EDPM write, 64 B", ThreadDomain, PostIdle(InlineWrite(64))),
         ("Thread domain: plain write", ThreadDomain, PostBusy(Write(64), 1)),
         ("Thread domain: receive", ThreadDomain, PostReceives { list: 1 }),
@@ -99,4 +102,27 @@ pub fn all() -> Vec<Case> {
         ("Post and poll, 8,000 QPs", Classic, RoundRobin(LONG_WRITE, 8000)),
     ];
     cases.map(|(name, variant, work)| Case { name, work, variant }).into()
+}
+
+/// The cases with `filter` in their name, and their places in [`all`]. A filter that is a whole name
+/// picks nothing else.
+pub fn matching(filter: &str) -> Vec<(usize, Case)> {
+    let filter = filter.to_lowercase();
+    let mut cases = Vec::from_iter(all().into_iter().enumerate());
+    cases.retain(|(_, case)| case.name.to_lowercase().contains(&filter));
+    let whole = cases.iter().copied().find(|(_, case)| case.name.len() == filter.len());
+    whole.map_or(cases, |case| vec![case])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_case_can_be_chosen_alone() {
+        for (index, case) in all().into_iter().enumerate() {
+            let chosen = Vec::from_iter(matching(case.name).into_iter().map(|(index, _)| index));
+            assert_eq!(chosen, [index], "{}", case.name);
+        }
+    }
 }

@@ -5,16 +5,17 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::Barrier;
 use std::thread;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 use qedr_client::Context;
-use qedr_tests::loops::{self, Counts, Program};
+use qedr_tests::loops::{Counts, Loop, Program};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::cases::{self, Variant};
+use crate::control::{self, Task};
 use crate::loops::{contention, timing};
 use crate::meter::{Meter, median};
 use crate::workload::Workload;
@@ -23,31 +24,33 @@ use crate::{memory, teardown};
 /// Rounds in a sample. Their median leaves out those that were preempted.
 const ROUNDS: usize = 101;
 const TALLIED_MESSAGES: u64 = 8192;
+const DOORBELLS: &str = "QEDR_RS_DOORBELLS";
 const THIS_THREAD: Pid = Pid::from_raw(0);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Question {
+pub enum Question<'a> {
     /// Nanoseconds or doorbell stores for each request of a case.
     Cost {
         case: usize,
     },
     /// Nanoseconds for each message of a loop.
     LoopCost {
-        index: usize,
+        name: &'a str,
         cold: bool,
     },
     LoopCounts {
-        index: usize,
+        name: &'a str,
     },
     LoopTally {
-        index: usize,
+        name: &'a str,
     },
     /// Measures nothing, for a profiler to watch.
     LoopRun {
-        index: usize,
+        name: &'a str,
         cold: bool,
         messages: u64,
     },
+    Control(Task),
     Contention,
     TeardownCost {
         qps: u32,
@@ -61,13 +64,33 @@ pub enum Question {
     },
 }
 
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Provider {
+    Stock,
+    /// Ours, as a card gets it once it has passed the self-test.
+    Shortcuts,
+    /// Ours, as a card gets it until then.
+    StockDoorbells,
+    /// Ours, which looks for a pass of the self-test, as it does on a card.
+    Default,
+    /// Ours, as `qedr-rs run --emulate` sets it up. That is with the shortcuts in every build, though
+    /// not every build knows the word that asks for them.
+    Emulated,
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Role {
-    pub stock: bool,
+    pub provider: Provider,
     /// Counts stores on the trapping emulator, instead of timing on the inert one.
     pub live: bool,
     /// Starts no idle second thread, so that our locks need no atomic instruction.
     pub alone: bool,
+}
+
+impl Role {
+    pub const fn of(provider: Provider) -> Self {
+        Self { provider, live: false, alone: false }
+    }
 }
 
 pub struct Worker {
@@ -78,7 +101,14 @@ pub struct Worker {
 impl Worker {
     /// `command` is a `qedr-rs`, which starts the worker through `profiler` if there is one.
     pub fn start(mut command: Command, role: Role, profiler: &[String]) -> Result<Self> {
-        command.args(["run", "--emulate"]).args(role.stock.then_some("--stock"));
+        match role.provider {
+            Provider::Stock | Provider::Emulated => command.env_remove(DOORBELLS),
+            Provider::Default => command.env(DOORBELLS, "default"),
+            Provider::Shortcuts => command.env(DOORBELLS, "fast"),
+            Provider::StockDoorbells => command.env(DOORBELLS, "stock"),
+        };
+        command.args(["run", "--emulate"]);
+        command.args((role.provider == Provider::Stock).then_some("--stock"));
         command.args(if role.live { &["--nics", "2"][..] } else { &["--inert"] });
         command.arg("--").args(profiler).arg(std::env::current_exe()?);
         command.args(["--worker", &serde_json::to_string(&role)?]);
@@ -112,12 +142,20 @@ pub fn serve(role: Role) -> Result<()> {
         });
     }
     let context = Context::open_index(0)?;
+    let library = context.provider()?;
+    ensure!(
+        library.ends_with("libqedr_rs.so") == (role.provider != Provider::Stock),
+        "the device is served by {}",
+        library.display()
+    );
     let allowed = sched_getaffinity(THIS_THREAD)?;
     let cpus: Vec<_> =
         (0..CpuSet::count()).filter(|cpu| allowed.is_set(*cpu) == Ok(true)).collect();
     let mut prepared: Option<(usize, Vec<Workload>)> = None;
+    let mut sleeper: Option<(bool, Program)> = None;
     for line in io::stdin().lines() {
-        let answer = match serde_json::from_str(&line?)? {
+        let line = line?;
+        let answer = match serde_json::from_str(&line)? {
             Question::Cost { case } => {
                 prepared.take_if(|(last, _)| *last != case);
                 let (_, workloads) = match &mut prepared {
@@ -126,20 +164,34 @@ pub fn serve(role: Role) -> Result<()> {
                 };
                 json!(sample(workloads, role.live, &cpus)?)
             }
-            Question::LoopCost { index, cold } => {
+            Question::LoopCost { name, cold } => {
                 pin_to(&cpus[..1])?;
-                json!(timing::nanoseconds_per_message(&mut program(&context, index, cold)?))
+                // A new program has its queues at new addresses, which evens out their luck with the
+                // caches. But the CQ of a program that sleeps is never freed, so that one is kept.
+                let kept = sleeper
+                    .take()
+                    .filter(|(was_cold, it)| (*was_cold, it.shape.name) == (cold, name));
+                let mut program =
+                    kept.map_or_else(|| program(&context, name, cold), |(_, it)| Ok(it))?;
+                let cost = timing::nanoseconds(&mut program);
+                sleeper = program.shape.sleeps.then_some((cold, program));
+                json!(cost)
             }
-            Question::LoopCounts { index } => {
+            Question::LoopCounts { name } => {
                 pin_to(&cpus)?;
-                json!(Counts::of(&context, loops::ALL[index])?)
+                json!(Counts::of(&context, shape(name)?)?)
             }
-            Question::LoopTally { index } => {
-                json!(program(&context, index, false)?.tally(TALLIED_MESSAGES))
+            Question::LoopTally { name } => {
+                json!(program(&context, name, false)?.tally(TALLIED_MESSAGES))
             }
-            Question::LoopRun { index, cold, messages } => {
-                program(&context, index, cold)?.run(messages, &mut ());
+            Question::LoopRun { name, cold, messages } => {
+                let mut program = program(&context, name, cold)?;
+                program.run(messages / program.shape.messages_in_a_round, &mut ());
                 json!(null)
+            }
+            Question::Control(task) => {
+                pin_to(&cpus[..1])?;
+                json!(control::cost(&context, task)?)
             }
             Question::Contention => {
                 pin_to(&cpus[..cpus.len().min(2)])?;
@@ -155,8 +207,12 @@ pub fn serve(role: Role) -> Result<()> {
     Ok(())
 }
 
-fn program(context: &Context, index: usize, cold: bool) -> io::Result<Program> {
-    let mut program = Program::new(context, loops::ALL[index])?;
+fn shape(name: &str) -> Result<Loop> {
+    Loop::named(name).with_context(|| format!("no loop is named {name}"))
+}
+
+fn program(context: &Context, name: &str, cold: bool) -> Result<Program> {
+    let mut program = Program::new(context, shape(name)?)?;
     if cold {
         program.make_cold();
     }
@@ -166,7 +222,9 @@ fn program(context: &Context, index: usize, cold: bool) -> io::Result<Program> {
 /// A workload for each thread.
 fn prepare(context: &Context, index: usize, role: Role) -> io::Result<Vec<Workload>> {
     let mut case = cases::all()[index];
-    if role.stock && matches!(case.variant, Variant::Extended | Variant::ThreadDomain) {
+    if role.provider == Provider::Stock
+        && matches!(case.variant, Variant::Extended | Variant::ThreadDomain)
+    {
         case.variant = Variant::Classic;
     }
     let threads = if case.variant == Variant::TwoThreads { 2 } else { 1 };

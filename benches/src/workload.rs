@@ -14,6 +14,8 @@ use crate::peer::Peer;
 /// Requests in a round, apart from those on idle QPs.
 const ROUND: usize = 256;
 const IDLE_QPS: usize = 32;
+/// Few, as each may wait for the poll that it is inside.
+const INNER_POLLS: usize = 8;
 
 /// What makes requests complete.
 enum Nic {
@@ -109,6 +111,11 @@ impl Workload {
                 let mut poll = || unsafe { calls::poll(cq, room) };
                 meter.measure(ROUND, || (0..ROUND).for_each(|_| assert!(poll() == 0)));
             }
+            Work::PollInsidePoll => {
+                self.receive(unmeasured, 16)?;
+                self.poll_inside_poll(meter);
+                self.poll(unmeasured, ROUND - 1 - INNER_POLLS, 16, ROUND);
+            }
             Work::RoundRobin(message, count) => {
                 let qps: Vec<_> = (self.next_qp..).take(ROUND).map(|qp| qp % count).collect();
                 self.next_qp += ROUND;
@@ -196,6 +203,23 @@ impl Workload {
             }
         }
         Ok(())
+    }
+
+    /// Takes one completion by the outer poll, and one by each inner poll.
+    fn poll_inside_poll(&self, meter: &mut Meter) {
+        let (cq, room) = (self.cq.raw(), &mut [ibv_wc::default()]);
+        // SAFETY: the CQ is alive.
+        let mut poll = || assert!(unsafe { calls::poll(cq, room) } == 1);
+        if self.case.variant != Variant::Extended {
+            poll();
+        }
+        let mut inner_polls =
+            || meter.measure(INNER_POLLS, || (0..INNER_POLLS).for_each(|_| poll()));
+        match self.case.variant {
+            // SAFETY: the CQ is alive, and extended.
+            Variant::Extended => unsafe { calls::in_open_poll(cq, inner_polls) },
+            _ => inner_polls(),
+        }
     }
 
     /// Takes `completions`, which stand for `requests`, with room for `room` at a time.

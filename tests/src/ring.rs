@@ -11,6 +11,7 @@ use zerocopy::transmute;
 
 use crate::waiting::wait_until;
 
+const CACHE_LINE_BYTES: usize = 64;
 const FLAGS_OFFSET: usize = std::mem::offset_of!(RdmaCqeCommon, flags);
 
 pub fn qp_info(qp: &Qp) -> QpInfo {
@@ -105,6 +106,15 @@ impl CqRing {
     /// From now on [`push`](Self::push) flushes each CQE from the CPU's caches.
     pub fn make_cold(&mut self) {
         self.is_cold = true;
+    }
+
+    /// Flushes the whole ring from the CPU's caches.
+    pub fn flush(&self) {
+        let qedr_emu_api::RingInfo { address, bytes } = self.info.ring;
+        for line in (address..address + bytes).step_by(CACHE_LINE_BYTES) {
+            // SAFETY: `_cq` keeps the ring mapped.
+            unsafe { _mm_clflush(line as *const u8) };
+        }
     }
 
     /// The count in the last doorbell.

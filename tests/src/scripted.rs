@@ -91,6 +91,15 @@ impl ScriptedNic {
         self.see_poll();
     }
 
+    /// As [`see_post`](Self::see_post), for a list. Only its first request can come by a burst.
+    pub fn see_list(&mut self, qp: usize, length: usize) {
+        self.see_post(qp);
+        for _ in 1..length {
+            self.read_wqe(qp);
+            self.tally.pcie_reads += 1;
+        }
+    }
+
     /// Learns of one send, without a look at how it came.
     pub fn read_wqe(&mut self, qp: usize) {
         let queue = &mut self.queues[qp];
@@ -122,6 +131,11 @@ impl ScriptedNic {
     /// See [`CqRing::make_cold`].
     pub fn make_cold(&mut self) {
         self.cq.make_cold();
+    }
+
+    /// See [`CqRing::flush`].
+    pub fn flush_ring(&self) {
+        self.cq.flush();
     }
 
     /// Writes a CQE, such as a receive's.

@@ -2,45 +2,52 @@
 
 #[allow(unsafe_code)]
 pub mod contention;
+pub mod tables;
 #[allow(unsafe_code)]
 pub mod timing;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::thread;
 
 use anyhow::{Result, bail, ensure};
-use qedr_tests::Tally;
-use qedr_tests::loops::{ALL, Counts, MAIN};
-use serde::de::DeserializeOwned;
+use qedr_tests::loops::{Loop, PROGRAMS, VARIED, WAKE_UPS};
 use tempfile::TempDir;
 
+use crate::contenders::{Contenders, SHORTCUTS_NEED_A_PASS, typical};
+use crate::control::TASKS;
+use crate::kernel::Cost;
 use crate::meter::median;
-use crate::worker::{Question, Role, Worker};
-use crate::{OURS, STOCK};
+use crate::worker::{Provider, Question, Role, Worker};
 use contention::Contention;
 
 const CONTENTION: &str = "two-posters";
 const SAMPLES: u16 = 21;
+const QUICK_SAMPLES: u16 = 5;
 /// Enough for a profiler's samples, and a few seconds under Valgrind.
 const PROFILED_MESSAGES: u64 = 1_000_000;
 
 #[derive(clap::Args, Default)]
 pub struct Options {
-    /// Only the loops with this in their name, such as "rpc"
-    filter: Option<String>,
-    /// Only count instructions, by verb
+    /// Only what has one of these in its name, such as "rpc", "ucx", "wake-up" or "control"
+    filters: Vec<String>,
+    /// Take fewer samples, and leave out the instructions and the threads
     #[arg(long)]
+    quick: bool,
+    /// Only count instructions by verb, fences and bursts
+    #[arg(long, conflicts_with = "quick")]
     instructions: bool,
     /// Also measure the qedr-rs and the libraries in this directory, such as an earlier build's
     #[arg(long, value_name = "DIR")]
     against: Option<PathBuf>,
-    /// Also measure with QEDR_RS_STATS_DIR set
+    /// Also measure the shortcuts with QEDR_RS_STATS_DIR set
     #[arg(long)]
     live_counts: bool,
     /// Run the one chosen loop on the stock provider
     #[arg(long, requires = "profiler")]
     stock: bool,
+    /// Run the one chosen loop on our provider with stock's doorbells
+    #[arg(long, requires = "profiler", conflicts_with = "stock")]
+    stock_doorbells: bool,
     /// Run the one chosen loop with its CQEs out of the cache
     #[arg(long, requires = "profiler")]
     cold: bool,
@@ -49,164 +56,159 @@ pub struct Options {
     profiler: Vec<String>,
 }
 
-/// The providers under test. The first is stock, which the others are compared with.
-struct Contenders {
-    names: Vec<String>,
-    workers: Vec<Worker>,
-    _live_counts: TempDir,
-}
-
-impl Contenders {
-    fn start(qedr_rs: &Path, options: &Options) -> Result<Self> {
-        let directory = TempDir::new()?;
-        let mut all = vec![
-            ("stock".to_owned(), Command::new(qedr_rs), STOCK),
-            ("ours".to_owned(), Command::new(qedr_rs), OURS),
-        ];
-        if options.live_counts {
-            let mut command = Command::new(qedr_rs);
-            command.env("QEDR_RS_STATS_DIR", directory.path());
-            all.push(("ours with live counts".to_owned(), command, OURS));
-        }
-        if let Some(other) = &options.against {
-            all.push((other.display().to_string(), Command::new(other.join("qedr-rs")), OURS));
-        }
-        let names = all.iter().map(|(name, ..)| name.clone()).collect();
-        let workers = all.into_iter().map(|(_, command, role)| Worker::start(command, role, &[]));
-        Ok(Self { names, workers: workers.collect::<Result<_>>()?, _live_counts: directory })
+impl Options {
+    /// A filter that is a whole name picks nothing else.
+    fn names(&self, name: &str) -> bool {
+        let matches = |filter: String| match Loop::named(&filter) {
+            Some(_) => name == filter,
+            None => name.contains(&filter),
+        };
+        self.filters.iter().map(|filter| filter.to_lowercase()).any(matches)
     }
 
-    /// For what does not depend on time, so that all can work at once.
-    fn ask_together<T: DeserializeOwned + Send>(&mut self, question: Question) -> Result<Vec<T>> {
-        thread::scope(|scope| {
-            let workers = self.workers.iter_mut();
-            let asked = Vec::from_iter(workers.map(|it| scope.spawn(move || it.ask(question))));
-            asked.into_iter().map(|answer| answer.join().expect("no panic")).collect()
-        })
+    fn wants(&self, name: &str) -> bool {
+        self.filters.is_empty() || self.names(name)
     }
-}
 
-/// One loop's figures, with one of each for every contender.
-struct Row {
-    index: usize,
-    /// Nanoseconds, warm and cold.
-    times: [Vec<f64>; 2],
-    counts: Vec<Counts>,
-    tallies: Vec<Tally>,
+    fn chosen(&self, loops: &[Loop]) -> Vec<Loop> {
+        loops.iter().copied().filter(|shape| self.wants(shape.name)).collect()
+    }
+
+    fn samples(&self) -> u16 {
+        if self.quick { QUICK_SAMPLES } else { SAMPLES }
+    }
 }
 
 pub fn run(qedr_rs: &Path, options: &Options) -> Result<()> {
-    let filter = options.filter.as_deref().unwrap_or_default().to_lowercase();
-    let chosen = Vec::from_iter((0..ALL.len()).filter(|index| ALL[*index].name.contains(&filter)));
-    let wants_contention = CONTENTION.contains(&filter);
-    ensure!(
-        !chosen.is_empty() || wants_contention,
-        "no loop has {filter:?} in its name: there are {}, {CONTENTION}",
-        ALL.map(|shape| shape.name).join(", ")
-    );
+    check_filters(&options.filters)?;
+    let chosen = options.chosen(&Vec::from_iter(Loop::all()));
     if !options.profiler.is_empty() {
         return profile(qedr_rs, options, &chosen);
     }
-    let mut contenders = Contenders::start(qedr_rs, options)?;
-    if options.instructions {
-        return print_instructions(&mut contenders, &chosen);
+    let live_counts = TempDir::new()?;
+    let mut contenders = Contenders::start(qedr_rs)?;
+    if options.live_counts {
+        let mut command = Command::new(qedr_rs);
+        command.env("QEDR_RS_STATS_DIR", live_counts.path());
+        contenders.add("Live counts", command, Role::of(Provider::Shortcuts))?;
     }
-    if !chosen.is_empty() {
-        let rows = chosen.iter().map(|index| measure(&mut contenders, *index));
-        let rows = rows.collect::<Result<Vec<_>>>()?;
-        for (contender, name) in contenders.names.iter().enumerate().skip(1) {
-            print_loops(&rows, contender, name);
+    if let Some(other) = &options.against {
+        for (name, provider) in [
+            ("Other's shortcuts", Provider::Emulated),
+            ("Other with stock's doorbells", Provider::StockDoorbells),
+        ] {
+            contenders.add(name, Command::new(other.join("qedr-rs")), Role::of(provider))?;
         }
     }
-    if wants_contention {
-        print_contention(&mut contenders)?;
+    println!("\n{SHORTCUTS_NEED_A_PASS}");
+    if !options.instructions {
+        for (title, loops) in
+            [("Loops", PROGRAMS), ("Varied loops", VARIED), ("Wake-ups", WAKE_UPS)]
+        {
+            time_loops(&mut contenders, title, &options.chosen(loops), options.samples())?;
+        }
+    }
+    if !options.quick {
+        count_instructions(&mut contenders, &chosen)?;
+    }
+    if options.names(CONTENTION)
+        || options.wants(CONTENTION) && !options.quick && !options.instructions
+    {
+        time_contention(&mut contenders)?;
+    }
+    if !options.instructions {
+        // Only a device that is opened with no setting looks for a pass.
+        contenders.add("Default", Command::new(qedr_rs), Role::of(Provider::Default))?;
+        time_control(&mut contenders, options)?;
     }
     Ok(())
 }
 
-fn profile(qedr_rs: &Path, options: &Options, chosen: &[usize]) -> Result<()> {
-    let &[index] = chosen else { bail!("a profiler needs the name of one loop") };
-    let role = Role { stock: options.stock, ..OURS };
-    let mut worker = Worker::start(Command::new(qedr_rs), role, &options.profiler)?;
-    worker.ask(Question::LoopRun { index, cold: options.cold, messages: PROFILED_MESSAGES })
-}
-
-fn measure(contenders: &mut Contenders, index: usize) -> Result<Row> {
-    let mut time =
-        |cold| crate::ask(&mut contenders.workers, Question::LoopCost { index, cold }, SAMPLES);
-    Ok(Row {
-        index,
-        times: [time(false)?, time(true)?],
-        counts: contenders.ask_together(Question::LoopCounts { index })?,
-        tallies: contenders.ask_together(Question::LoopTally { index })?,
-    })
-}
-
-fn print_loops(rows: &[Row], contender: usize, name: &str) {
-    println!(
-        "\n| Loop: stock, {name} | Warm, ns | Ratio | Cold, ns | Ratio | Instructions | By burst \
-         | Fences | PCIe reads saved |\n|---|--:|--:|--:|--:|--:|--:|--:|--:|"
-    );
-    let speedup = |times: &Vec<f64>| times[0] / times[contender];
-    for Row { index, times, counts, tallies } in rows {
-        let both = |figure: &dyn Fn(usize) -> String| figure(0) + ", " + &figure(contender);
-        let [warm, cold] = times.each_ref().map(|times| {
-            format!("{} | {:.2}×", both(&|it| format!("{:.1}", times[it])), speedup(times))
-        });
-        let reads = |it: usize| tallies[it].pcie_reads as f64 / tallies[it].sends as f64;
-        println!(
-            "| {} | {warm} | {cold} | {} | {} | {} | {:.2} |",
-            ALL[*index].description,
-            both(&|it| format!("{:.0}", counts[it].instructions())),
-            both(&|it| format!("{:.0}%", 100.0 * (1.0 - reads(it)))),
-            both(&|it| format!("{:.2}", counts[it].fences)),
-            reads(0) - reads(contender),
+fn check_filters(filters: &[String]) -> Result<()> {
+    let names = Loop::all().map(|shape| shape.name).chain(TASKS.map(|(_, name, _)| name));
+    let names = Vec::from_iter(names.chain([CONTENTION]));
+    for filter in filters {
+        ensure!(
+            names.iter().any(|name| name.contains(&filter.to_lowercase())),
+            "no loop has {filter:?} in its name: there are {}",
+            names.join(", ")
         );
     }
-    for count in [MAIN, ALL.len()].into_iter().filter(|_| rows.len() == ALL.len()) {
-        let ratios = |column: usize| rows[..count].iter().map(move |it| speedup(&it.times[column]));
-        let mean = [0, 1].map(|it| (ratios(it).map(f64::ln).sum::<f64>() / count as f64).exp());
-        let least = [0, 1].map(|it| ratios(it).fold(f64::MAX, f64::min));
-        for (figure, [warm, cold]) in [("Geometric mean", mean), ("Least", least)] {
-            println!("| {figure} of the first {count} | | {warm:.2}× | | {cold:.2}× | | | | |");
-        }
-    }
+    Ok(())
 }
 
-fn print_instructions(contenders: &mut Contenders, chosen: &[usize]) -> Result<()> {
-    println!("| Instructions: {} | Poll | Send | Receive | All |", contenders.names.join(", "));
-    println!("|---|--:|--:|--:|--:|");
-    for &index in chosen {
-        let counts: Vec<Counts> = contenders.ask_together(Question::LoopCounts { index })?;
-        let cell = |figure: &dyn Fn(&Counts) -> f64| {
-            Vec::from_iter(counts.iter().map(|it| format!("{:.0}", figure(it)))).join(", ")
+fn profile(qedr_rs: &Path, options: &Options, chosen: &[Loop]) -> Result<()> {
+    let &[Loop { name, .. }] = chosen else { bail!("a profiler needs the name of one loop") };
+    let provider = match (options.stock, options.stock_doorbells) {
+        (true, _) => Provider::Stock,
+        (_, true) => Provider::StockDoorbells,
+        _ => Provider::Shortcuts,
+    };
+    let mut worker = Worker::start(Command::new(qedr_rs), Role::of(provider), &options.profiler)?;
+    worker.ask(Question::LoopRun { name, cold: options.cold, messages: PROFILED_MESSAGES })
+}
+
+fn time_loops(
+    contenders: &mut Contenders,
+    title: &str,
+    loops: &[Loop],
+    samples: u16,
+) -> Result<()> {
+    for (cache, cold) in [("warm", false), ("cold", true)].into_iter().filter(|_| !loops.is_empty())
+    {
+        let row = |shape: &Loop| {
+            Ok((
+                *shape,
+                contenders.measure(Question::LoopCost { name: shape.name, cold }, samples)?,
+            ))
         };
-        let verbs = [0, 1, 2].map(|verb| cell(&|it| it.by_verb[verb])).join(" | ");
-        println!("| {} | {verbs} | {} |", ALL[index].name, cell(&Counts::instructions));
+        let rows = loops.iter().map(row).collect::<Result<Vec<_>>>()?;
+        tables::print_times(&format!("{title}, {cache}"), &contenders.names, &rows);
     }
     Ok(())
 }
 
-fn print_contention(contenders: &mut Contenders) -> Result<()> {
-    let mut samples = vec![Vec::<Contention>::new(); contenders.workers.len()];
-    for _ in 0..5 {
-        for (worker, samples) in contenders.workers.iter_mut().zip(&mut samples) {
-            samples.push(worker.ask(Question::Contention)?);
+fn count_instructions(contenders: &mut Contenders, loops: &[Loop]) -> Result<()> {
+    if !loops.is_empty() {
+        tables::print_instructions_header(&contenders.names);
+    }
+    for shape @ Loop { name, .. } in loops {
+        let counts = contenders.ask_together(Question::LoopCounts { name })?;
+        let tallies = contenders.ask_together(Question::LoopTally { name })?;
+        tables::print_instructions(shape, &counts, &tallies);
+    }
+    Ok(())
+}
+
+fn time_control(contenders: &mut Contenders, options: &Options) -> Result<()> {
+    let mut rows = Vec::new();
+    for (task, name, description) in TASKS.into_iter().filter(|(_, name, _)| options.wants(name)) {
+        let turns = (0..options.samples()).map(|_| contenders.ask_in_turn(Question::Control(task)));
+        let turns: Vec<Vec<Cost>> = turns.collect::<Result<_>>()?;
+        let times = turns.iter().map(|turn| turn.iter().map(|it| it.nanoseconds).collect());
+        let costs = typical(&Vec::from_iter(times)).into_iter().zip(&turns[0]);
+        let costs = costs.map(|(nanoseconds, first)| Cost { nanoseconds, ..*first });
+        rows.push((format!("`{name}`: {description}"), costs.collect()));
+    }
+    if !rows.is_empty() {
+        tables::print_control(&contenders.names, &rows);
+    }
+    Ok(())
+}
+
+fn time_contention(contenders: &mut Contenders) -> Result<()> {
+    let turns = (0..QUICK_SAMPLES).map(|_| contenders.ask_in_turn(Question::Contention));
+    let turns: Vec<Vec<Contention>> = turns.collect::<Result<_>>()?;
+    let medians = |index: usize| {
+        let of = |figure: fn(&Contention) -> f64| {
+            median(turns.iter().map(|turn| figure(&turn[index])).collect())
+        };
+        Contention {
+            messages_per_microsecond: of(|it| it.messages_per_microsecond),
+            slow_poll_nanoseconds: of(|it| it.slow_poll_nanoseconds),
         }
-    }
-    println!(
-        "\n| Two posters and a poller on one CQ | Messages a µs | Of stock's \
-         | A poll's 99.9th percentile, ns | Of stock's |\n|---|--:|--:|--:|--:|"
-    );
-    let medians = |samples: &[Contention]| {
-        let of = |figure: fn(&Contention) -> f64| median(samples.iter().map(figure).collect());
-        (of(|it| it.messages_per_microsecond), of(|it| it.slow_poll_nanoseconds))
     };
-    let (stock_rate, stock_tail) = medians(&samples[0]);
-    for (name, samples) in contenders.names.iter().zip(&samples) {
-        let (rate, tail) = medians(samples);
-        let (rate_ratio, tail_ratio) = (rate / stock_rate, tail / stock_tail);
-        println!("| {name} | {rate:.1} | {rate_ratio:.2}× | {tail:.0} | {tail_ratio:.2}× |");
-    }
+    let all = Vec::from_iter((0..contenders.names.len()).map(medians));
+    tables::print_contention(&contenders.names, &all);
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Times a loop's verbs, message by message, because the NIC must act in between.
+//! Times a loop's verbs, round by round, because the NIC must act in between.
 
 use std::arch::x86_64::{_mm_lfence, _mm_mfence, _rdtsc};
 use std::time::Instant;
@@ -8,8 +8,10 @@ use qedr_tests::loops::{Probe, Program};
 use crate::meter::median;
 
 /// Their median leaves out those that were preempted.
-const ROUNDS: usize = 15;
-const MESSAGES_IN_A_ROUND: u64 = 256;
+const BATCHES: usize = 15;
+const MESSAGES_IN_A_BATCH: u64 = 256;
+/// Flushing a deep ring takes so long that a longer batch would often be preempted.
+const FLUSHES_IN_A_BATCH: u64 = 4;
 
 /// The time-stamp counter, read after all earlier instructions and before any later one.
 #[inline(always)]
@@ -28,7 +30,7 @@ struct Stopwatch(i64);
 
 impl Probe for Stopwatch {
     #[inline(always)]
-    fn message(&mut self, verbs: impl FnOnce(&mut Self)) {
+    fn round(&mut self, verbs: impl FnOnce(&mut Self)) {
         // Else the provider's first fence would wait for the NIC's stores and flushes.
         // SAFETY: a fence changes no memory.
         unsafe { _mm_mfence() };
@@ -38,13 +40,18 @@ impl Probe for Stopwatch {
     }
 }
 
-pub fn nanoseconds_per_message(program: &mut Program) -> f64 {
+/// For one message, or one wake-up.
+pub fn nanoseconds(program: &mut Program) -> f64 {
     let (start, first_tick) = (Instant::now(), ticks());
-    let round = |_| {
-        let mut stopwatch = Stopwatch(0);
-        program.run(MESSAGES_IN_A_ROUND, &mut stopwatch);
-        stopwatch.0 as f64 / MESSAGES_IN_A_ROUND as f64
+    let rounds = match program.flushes_its_ring() {
+        true => FLUSHES_IN_A_BATCH,
+        false => MESSAGES_IN_A_BATCH / program.shape.messages_in_a_round,
     };
-    let cost = median((0..ROUNDS).map(round).collect());
+    let batch = |_| {
+        let mut stopwatch = Stopwatch(0);
+        program.run(rounds, &mut stopwatch);
+        stopwatch.0 as f64 / program.shape.units_in(rounds)
+    };
+    let cost = median((0..BATCHES).map(batch).collect());
     cost * start.elapsed().as_nanos() as f64 / (ticks() - first_tick) as f64
 }

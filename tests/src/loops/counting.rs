@@ -12,16 +12,17 @@ use super::{Loop, Probe, Program, Verb};
 use crate::ring::doorbell_page;
 use crate::stepping::step_through;
 
-/// Every loop repeats its signalling and polling within this many.
-const MESSAGES: u64 = 128;
+/// Enough to take in what the provider does only now and then, such as ringing a CQ's doorbell. A
+/// step takes microseconds, so no more are counted than a loop needs to repeat itself.
+const FEWEST_MESSAGES: u64 = 32;
 const SFENCE: [u8; 3] = [0x0f, 0xae, 0xf8];
 const MFENCE: [u8; 3] = [0x0f, 0xae, 0xf0];
 
-/// For each message. No load on the machine changes them.
+/// For each message or wake-up. No load on the machine changes them.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Counts {
     /// Instructions in each [`Verb`], with those of the libraries that it calls.
-    pub by_verb: [f64; 3],
+    pub by_verb: [f64; 4],
     /// Fences that follow a doorbell store. On a card each waits for a write-combining buffer.
     pub fences: f64,
 }
@@ -43,9 +44,11 @@ impl Counts {
         let (mut program, page) = (Program::new(context, shape)?, doorbell_page(context));
         PAGE.set(slice_from_raw_parts_mut(page.start as *mut u8, (page.end - page.start) as usize));
         wipe_doorbell_page();
-        let mut counts = Self::default();
-        program.run(MESSAGES, &mut counts);
-        Ok(counts)
+        let rounds = shape.period().max(FEWEST_MESSAGES).div_ceil(shape.messages_in_a_round);
+        let mut totals = Self::default();
+        program.run(rounds, &mut totals);
+        let each = |total| total / shape.units_in(rounds);
+        Ok(Self { by_verb: totals.by_verb.map(each), fences: each(totals.fences) })
     }
 
     pub fn instructions(&self) -> f64 {
@@ -57,8 +60,8 @@ impl Probe for Counts {
     fn verb(&mut self, verb: Verb, call: impl FnOnce() -> i32) -> i32 {
         let mut result = 0;
         step_through(count, || result = call());
-        self.by_verb[verb as usize] += f64::from(INSTRUCTIONS.take()) / MESSAGES as f64;
-        self.fences += f64::from(FENCES.take()) / MESSAGES as f64;
+        self.by_verb[verb as usize] += f64::from(INSTRUCTIONS.take());
+        self.fences += f64::from(FENCES.take());
         result
     }
 }

@@ -3,23 +3,29 @@
 
 mod counting;
 mod program;
+mod shapes;
+mod verbs;
 
 pub use counting::Counts;
-pub use program::{Probe, Program, Verb};
+pub use program::Program;
+pub use shapes::{PROGRAMS, VARIED, WAKE_UPS};
+pub use verbs::{Probe, Verb};
 
-/// Of each SQ, RQ and CQ.
+use qedr_client::Op;
+
+/// Of each SQ, RQ and SRQ, and of most CQs.
 pub const DEPTH: u32 = 256;
+/// Of each message that arrives, and of the sends of the simplest loops.
 pub const MESSAGE_BYTES: usize = 24;
 /// The completions that a poll asks for.
 pub const POLL_ENTRIES: usize = 16;
 
-/// What the program posts for each message. All but reads are inline.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Request {
-    Send,
-    Write,
-    WriteWithImm,
-    Read,
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub op: Op,
+    /// The bytes in each SGE.
+    pub sges: &'static [usize],
+    pub is_inline: bool,
 }
 
 /// Where the receives complete that the program answers.
@@ -31,103 +37,61 @@ pub enum Receives {
     OnOwnCq,
 }
 
-/// For each message the program polls, posts a request, and posts again any receive that it took.
+/// In each round the program polls. Then, for each message of the round, it posts its requests and
+/// posts again any receive that it took.
 #[derive(Clone, Copy, Debug)]
 pub struct Loop {
     /// One word, for filters and for tables of limits.
     pub name: &'static str,
     pub description: &'static str,
-    pub request: Request,
-    pub receives: Receives,
-    /// QPs that share the CQ and take turns.
-    pub peers: u64,
-    /// Each QP signals one request in this many.
+    /// The list that is posted for each message. Only its last request is ever signalled.
+    pub requests: &'static [Request],
+    /// Each QP signals one list in this many.
     pub signal_every: u64,
-    /// Messages from one poll of the send CQ to the next.
+    /// QPs that share the CQs and take turns.
+    pub peers: u64,
+    pub receives: Receives,
+    /// Whether each QP takes its receives from an SRQ of its own.
+    pub has_srqs: bool,
+    /// Receives are posted again in lists of this many.
+    pub refill: u64,
+    pub cq_depth: u32,
+    pub messages_in_a_round: u64,
+    /// Rounds from one poll of the send CQ to the next.
     pub poll_every: u64,
-    /// Requests that the NIC has yet to finish when the next is posted.
+    /// Whether each round starts with an event and an arming, and ends with an empty poll.
+    pub sleeps: bool,
+    /// Messages that the NIC has yet to finish when a round starts.
     pub lag: u64,
 }
 
-const RPC: Loop = Loop {
-    name: "rpc-signalled",
-    description: "RPC, all signalled",
-    request: Request::Send,
-    receives: Receives::OnSendCq,
-    peers: 1,
-    signal_every: 1,
-    poll_every: 1,
-    lag: 0,
-};
+impl Loop {
+    pub fn all() -> impl Iterator<Item = Self> {
+        [PROGRAMS, VARIED, WAKE_UPS].into_iter().flatten().copied()
+    }
 
-const TWO_CQS: Loop = Loop {
-    name: "rpc-two-cqs",
-    description: "RPC, 1 in 64 signalled, a CQ for each direction",
-    receives: Receives::OnOwnCq,
-    signal_every: 64,
-    ..RPC
-};
+    pub fn named(name: &str) -> Option<Self> {
+        Self::all().find(|shape| shape.name == name)
+    }
 
-const WRITES: Loop = Loop {
-    name: "writes-unsignalled",
-    description: "Writes, 1 in 64 signalled, polled after 64",
-    request: Request::Write,
-    receives: Receives::None,
-    signal_every: 64,
-    poll_every: 64,
-    ..RPC
-};
+    pub fn has_reply(&self) -> bool {
+        self.receives != Receives::None
+    }
 
-/// The first this many of [`ALL`] are those that the speed targets are set for.
-pub const MAIN: usize = 8;
+    /// A loop without requests measures only a wake-up, and not the posting of its receives.
+    pub fn is_wake_up(&self) -> bool {
+        self.requests.is_empty()
+    }
 
-pub const ALL: [Loop; 10] = [
-    RPC,
-    Loop {
-        name: "rpc-unsignalled",
-        description: "RPC, 1 in 64 signalled",
-        signal_every: 64,
-        ..RPC
-    },
-    TWO_CQS,
-    Loop {
-        name: "server",
-        description: "A server with 8 peers on one CQ, 1 in 16 signalled",
-        peers: 8,
-        signal_every: 16,
-        ..RPC
-    },
-    WRITES,
-    Loop {
-        name: "writes-signalled",
-        description: "Writes, all signalled, polled after 64",
-        signal_every: 1,
-        ..WRITES
-    },
-    Loop {
-        name: "reads",
-        description: "Reads, one at a time",
-        request: Request::Read,
-        receives: Receives::None,
-        ..RPC
-    },
-    Loop {
-        name: "stream",
-        description: "A stream that the NIC trails by 100",
-        request: Request::Send,
-        lag: 100,
-        ..WRITES
-    },
-    Loop {
-        name: "writes-immediate",
-        description: "Writes with immediate data, 1 in 64 signalled",
-        request: Request::WriteWithImm,
-        ..WRITES
-    },
-    Loop {
-        name: "rpc-seldom-polled",
-        description: "RPC, 1 in 64 signalled, the send CQ polled after 64",
-        poll_every: 64,
-        ..TWO_CQS
-    },
-];
+    /// The messages after which the signals, refills and polls repeat. Each of their intervals is a
+    /// power of two, so the longest is a multiple of the others.
+    pub fn period(&self) -> u64 {
+        (self.signal_every.max(self.refill) * self.peers)
+            .max(self.poll_every * self.messages_in_a_round)
+    }
+
+    /// What a total over `rounds` is divided by: figures are for one message, or for one wake-up.
+    pub fn units_in(&self, rounds: u64) -> f64 {
+        (rounds * if self.is_wake_up() { 1 } else { self.messages_in_a_round }) as f64
+    }
+}

@@ -1,4 +1,4 @@
-//! A program that runs a [`Loop`], and the NIC's part between its messages.
+//! A program that runs a [`Loop`], and the NIC's part between its rounds.
 #![allow(unsafe_code)]
 
 use std::io::Result;
@@ -7,190 +7,290 @@ use std::ptr::null_mut;
 use qedr_client::sys::*;
 use qedr_client::*;
 
-use super::{DEPTH, Loop, MESSAGE_BYTES, POLL_ENTRIES, Receives, Request};
+use super::verbs::{Answer, Probe, Verbs};
+use super::{DEPTH, Loop, MESSAGE_BYTES, Receives, Request};
 use crate::ring::{CqRing, Cqe};
-use crate::scripted::{ScriptedNic, Tally, nowhere};
+use crate::scripted::{ScriptedNic, Tally};
 
-/// The receives that each QP keeps posted.
-const RECEIVES: usize = 16;
-/// Messages after which every ring has wrapped, and the provider has learnt the program's habits.
+/// The fewest receives that each queue has posted when a round starts.
+const RECEIVES: u64 = 16;
+/// A send's id is its number on its QP, which is never this.
+const RECEIVE_ID: u64 = 0;
+/// Messages after which the provider has learnt the program's habits.
 const WARM_UP: u64 = 4096;
+/// Each SGE of a request starts on a page of its own, and the receives have the last page.
+const PAGE_BYTES: usize = 4096;
+const MOST_SGES: usize = 4;
 
-#[derive(Clone, Copy)]
-pub enum Verb {
-    PollCq,
-    PostSend,
-    PostRecv,
+/// Has the NIC count bursts.
+struct Watched;
+
+impl Probe for Watched {
+    const ALLOWS_LOOKS: bool = true;
 }
 
-/// Measures the program's part of a loop, which leaves out the NIC's.
-pub trait Probe {
-    /// Runs all the verbs of one message.
-    #[inline(always)]
-    fn message(&mut self, verbs: impl FnOnce(&mut Self)) {
-        verbs(self)
-    }
+/// The fields of a completion that are checked.
+#[derive(Debug, PartialEq, Eq)]
+struct Polled {
+    id: u64,
+    qp_num: u32,
+    status: ibv_wc_status,
+    opcode: ibv_wc_opcode,
+}
 
-    /// Makes one call into the provider.
-    #[inline(always)]
-    fn verb(&mut self, _: Verb, call: impl FnOnce() -> i32) -> i32 {
-        call()
+impl Polled {
+    fn success(id: u64, qp: &Qp, opcode: ibv_wc_opcode) -> Self {
+        Self { id, qp_num: qp.number(), status: IBV_WC_SUCCESS, opcode }
     }
 }
 
-/// Measures nothing.
-impl Probe for () {}
+impl From<&ibv_wc> for Polled {
+    fn from(wc: &ibv_wc) -> Self {
+        Self { id: wc.wr_id, qp_num: wc.qp_num, status: wc.status, opcode: wc.opcode }
+    }
+}
 
 pub struct Program {
-    shape: Loop,
+    pub shape: Loop,
     memory: Region,
     send_cq: Cq,
     recv_cq: Cq,
     qps: Vec<Qp>,
+    srqs: Vec<Srq>,
     nic: ScriptedNic,
     /// The ring of a CQ that only receives complete in.
     recv_ring: Option<CqRing>,
     /// The CQE of a receive, for each QP.
     arrivals: Vec<Cqe>,
-    messages: u64,
-    /// The program's completions that wait in the send CQ.
-    unpolled: usize,
+    /// Messages that the program has answered, and those whose requests the NIC has finished.
+    answered: u64,
+    finished: u64,
+    /// The program's completions that wait in the send CQ, and in a receive CQ of its own.
+    due_on_send_cq: Vec<Polled>,
+    due_on_recv_cq: Vec<Polled>,
+    is_cold: bool,
 }
 
 impl Program {
     /// A program that has run for a while, on an inert NIC.
     pub fn new(context: &Context, shape: Loop) -> Result<Self> {
-        let (pd, send_cq) = (context.alloc_pd()?, context.create_cq(DEPTH)?);
+        let channel = shape.sleeps.then(|| context.create_channel()).transpose()?;
+        let create_cq = || context.create_cq_on(shape.cq_depth, channel.as_ref());
+        let (pd, send_cq) = (context.alloc_pd()?, create_cq()?);
         let has_two_cqs = shape.receives == Receives::OnOwnCq;
-        let recv_cq = if has_two_cqs { context.create_cq(DEPTH)? } else { send_cq.clone() };
-        let config = QpConfig {
-            recv_cq: recv_cq.clone(),
-            send_depth: DEPTH,
-            recv_depth: DEPTH,
-            ..QpConfig::rc(&send_cq)
+        let recv_cq = if has_two_cqs { create_cq()? } else { send_cq.clone() };
+        if shape.sleeps {
+            recv_cq.arm(false)?;
+            // The kernel knows nothing of the scripted events, so a destroy would wait for ever.
+            std::mem::forget(recv_cq.clone());
+        }
+        let memory = pd.register((MOST_SGES + 1) * PAGE_BYTES)?;
+        let (mut qps, mut srqs) = (Vec::new(), Vec::new());
+        for _ in 0..shape.peers {
+            let srq = shape.has_srqs.then(|| pd.create_srq(DEPTH, 1)).transpose()?;
+            srqs.extend(srq.clone());
+            let usual = QpConfig::rc(&send_cq);
+            qps.push(pd.create_qp(&QpConfig {
+                recv_cq: recv_cq.clone(),
+                srq,
+                send_depth: DEPTH,
+                recv_depth: DEPTH,
+                inline: shape.requests.iter().map(inline_bytes).fold(usual.inline, u32::max),
+                ..usual
+            })?);
+        }
+        let nic = ScriptedNic::connect(&send_cq, &qps)?;
+        let first_receives = receives(&memory, RECEIVES + shape.refill - 1);
+        let arrival = |qp| match shape.has_srqs {
+            true => Cqe::shared_receive(qp, RECEIVE_ID),
+            false => Cqe::receive(qp, MESSAGE_BYTES as u32),
         };
-        let memory = pd.register(4096)?;
-        let connected = |_| {
-            let qp = pd.create_qp(&config)?;
-            qp.connect(&nowhere(), &Link::default())?;
-            qp.post_recv(&vec![RecvWr::new(0, [memory.sge(64, 64)]); RECEIVES])?;
-            Ok(qp)
-        };
-        let qps = (0..shape.peers).map(connected).collect::<Result<Vec<_>>>()?;
+        match shape.has_srqs {
+            true => srqs.iter().try_for_each(|srq| srq.post(&first_receives))?,
+            false => qps.iter().try_for_each(|qp| qp.post_recv(&first_receives))?,
+        }
         let mut program = Self {
-            nic: ScriptedNic::new(&send_cq, &qps),
             recv_ring: has_two_cqs.then(|| CqRing::of(&recv_cq)),
-            arrivals: qps.iter().map(|qp| Cqe::receive(qp, MESSAGE_BYTES as u32)).collect(),
+            arrivals: qps.iter().map(arrival).collect(),
+            nic,
             shape,
             memory,
             send_cq,
             recv_cq,
             qps,
-            messages: 0,
-            unpolled: 0,
+            srqs,
+            answered: 0,
+            finished: 0,
+            due_on_send_cq: Vec::new(),
+            due_on_recv_cq: Vec::new(),
+            is_cold: false,
         };
-        program.run(WARM_UP, &mut ());
+        program.tally(WARM_UP);
         Ok(program)
     }
 
-    /// From now on each CQE leaves the CPU's caches, where one that a card wrote would not be.
+    /// From now on each CQE leaves the CPU's caches, where one that a card wrote would not be. For
+    /// a wake-up the whole ring does, as after a long sleep.
     pub fn make_cold(&mut self) {
+        self.is_cold = true;
         self.nic.make_cold();
         self.recv_ring.iter_mut().for_each(CqRing::make_cold);
     }
 
-    /// What the NIC sees of the next `messages`.
+    /// Whether each round takes long to prepare.
+    pub fn flushes_its_ring(&self) -> bool {
+        self.is_cold && self.shape.is_wake_up()
+    }
+
+    /// What the NIC sees of the next `messages`. Only a program that has not been run can tell.
     pub fn tally(&mut self, messages: u64) -> Tally {
         self.nic.tally = Tally::default();
-        self.run(messages, &mut ());
+        self.run(messages / self.shape.messages_in_a_round, &mut Watched);
         self.nic.tally
     }
 
-    pub fn run<P: Probe>(&mut self, messages: u64, probe: &mut P) {
+    /// Panics if a request is refused, or if a poll gives anything but the completions that are due.
+    pub fn run<P: Probe>(&mut self, rounds: u64, probe: &mut P) {
         let (shape, memory) = (self.shape, self.memory.clone());
-        let signalled = [request(shape.request, &memory)];
-        let unsignalled = [signalled[0].clone().unsignalled()];
-        let receive = [RecvWr::new(0, [memory.sge(64, 64)])];
-        let mut sends = [&unsignalled, &signalled].map(|request| SendList::new(request));
-        let mut receive = RecvList::new(&receive);
-        let ops = self.qps[0].context().ops();
-        let offered = "libibverbs fills every operation";
-        let (poll_cq, post_send, post_recv) = (
-            ops.poll_cq.expect(offered),
-            ops.post_send.expect(offered),
-            ops.post_recv.expect(offered),
-        );
-        let mut completions = [ibv_wc::default(); POLL_ENTRIES];
-        let (mut bad_send, mut bad_receive) = (null_mut(), null_mut());
-        let (send_cq, recv_cq, receive) = (self.send_cq.raw(), self.recv_cq.raw(), receive.raw());
+        let requests = Vec::from_iter(shape.requests.iter().map(|it| unsignalled(it, &memory)));
+        let mut sends =
+            Vec::from_iter((0..shape.messages_in_a_round).map(|_| SendList::new(&requests)));
+        let refill = receives(&memory, shape.refill);
+        let mut refill = RecvList::new(&refill);
+        let verbs = Verbs::of(self.qps[0].context());
+        let (send_cq, recv_cq) = (self.send_cq.raw(), self.recv_cq.raw());
+        let mut completions = vec![ibv_wc::default(); 2 * DEPTH as usize];
+        let mut answers = Vec::new();
 
-        for _ in 0..messages {
-            let (peer, number) = self.turn_of(self.messages);
-            self.advance_nic(peer);
-            let send = sends[usize::from(number.is_multiple_of(shape.signal_every))].raw();
-            let polls_sends = self.messages.is_multiple_of(shape.poll_every);
-            let (qp, entries) = (self.qps[peer].raw(), completions.as_mut_ptr());
-            let (mut received, mut polled, mut refusals) = (0, 0, 0);
-            // SAFETY: the queues are alive, the lists borrow their data, and `entries` has the room.
-            probe.message(|probe| unsafe {
-                let mut poll =
-                    |cq| probe.verb(Verb::PollCq, || poll_cq(cq, POLL_ENTRIES as i32, entries));
+        for _ in 0..rounds {
+            let messages = self.answered..self.answered + shape.messages_in_a_round;
+            let polls_sends =
+                (self.answered / shape.messages_in_a_round).is_multiple_of(shape.poll_every);
+            answers.clear();
+            let lists = messages.clone().zip(&mut sends);
+            answers.extend(lists.map(|(message, list)| self.answer(message, list, &mut refill)));
+            self.advance_nic(&answers);
+
+            let (nic, room) = (&mut self.nic, &mut completions[..]);
+            let (mut polled, mut refusals) = (0, 0);
+            let timed_answers = if shape.is_wake_up() { &[][..] } else { &answers };
+            // SAFETY: the queues are alive, and the lists borrow their data.
+            probe.round(|probe| unsafe {
+                if shape.sleeps {
+                    refusals |= verbs.wake_and_arm(probe, recv_cq);
+                }
                 if shape.receives == Receives::OnOwnCq {
-                    received = poll(recv_cq);
+                    polled += verbs.poll(probe, recv_cq, room);
                 }
-                let mut has_more = polls_sends;
-                while has_more {
-                    let count = poll(send_cq);
-                    (polled, has_more) = (polled + count, count == POLL_ENTRIES as i32);
+                if polls_sends {
+                    polled += verbs.poll(probe, send_cq, &mut room[polled..]);
                 }
-                refusals = probe.verb(Verb::PostSend, || post_send(qp, send, &mut bad_send));
-                if shape.receives != Receives::None {
-                    refusals |=
-                        probe.verb(Verb::PostRecv, || post_recv(qp, receive, &mut bad_receive));
+                for answer in timed_answers {
+                    refusals |= verbs.post(probe, answer);
+                    if P::ALLOWS_LOOKS {
+                        nic.see_list(answer.peer, requests.len());
+                    }
+                }
+                if shape.sleeps {
+                    polled += verbs.poll(probe, recv_cq, &mut room[polled..]);
                 }
             });
+            for answer in &answers {
+                if shape.is_wake_up() {
+                    // SAFETY: as above.
+                    refusals |= unsafe { verbs.post(&mut (), answer) };
+                } else if !P::ALLOWS_LOOKS {
+                    requests.iter().for_each(|_| self.nic.read_wqe(answer.peer));
+                }
+            }
 
-            let due = if polls_sends { std::mem::take(&mut self.unpolled) } else { 0 };
-            assert_eq!(
-                (refusals, received, polled, completions[0].status),
-                (0, self.recv_ring.is_some().into(), due as i32, IBV_WC_SUCCESS),
-                "message {} of {}",
-                self.messages,
-                shape.name
-            );
-            self.nic.see_post(peer);
-            self.messages += 1;
+            assert_eq!(refusals, 0, "message {} of {}", self.answered, shape.name);
+            self.check(&completions[..polled], polls_sends);
+            self.answered = messages.end;
         }
     }
 
-    /// The QP of a message, and the request's number on it, from 1.
+    /// The QP of a message, and the message's number on it, from 1.
     fn turn_of(&self, message: u64) -> (usize, u64) {
         ((message % self.shape.peers) as usize, message / self.shape.peers + 1)
     }
 
-    /// Finishes one request, and delivers the message that `peer` is about to answer.
-    fn advance_nic(&mut self, peer: usize) {
-        if let Some(message) = self.messages.checked_sub(1 + self.shape.lag) {
-            let (qp, number) = self.turn_of(message);
-            self.nic.finish(qp, number);
-            self.unpolled += usize::from(number.is_multiple_of(self.shape.signal_every));
+    fn answer(&self, message: u64, sends: &mut SendList, refill: &mut RecvList) -> Answer {
+        let (peer, number) = self.turn_of(message);
+        if let Some(last) = self.shape.requests.len().checked_sub(1) {
+            // SAFETY: the list has an entry for each request.
+            let last = unsafe { &mut *sends.raw().add(last) };
+            last.wr_id = number;
+            last.send_flags &= !IBV_SEND_SIGNALED;
+            if number.is_multiple_of(self.shape.signal_every) {
+                last.send_flags |= IBV_SEND_SIGNALED;
+            }
         }
-        if let Some(ring) = &mut self.recv_ring {
-            ring.push(self.arrivals[peer]);
-        } else if self.shape.receives == Receives::OnSendCq {
-            self.nic.deliver(self.arrivals[peer]);
-            self.unpolled += 1;
+        let refills = self.shape.has_reply() && number.is_multiple_of(self.shape.refill);
+        Answer {
+            peer,
+            qp: self.qps[peer].raw(),
+            srq: self.srqs.get(peer).map_or(null_mut(), Srq::raw),
+            sends: sends.raw(),
+            receives: if refills { refill.raw() } else { null_mut() },
         }
+    }
+
+    /// Finishes earlier requests, and delivers the messages that are about to be answered.
+    fn advance_nic(&mut self, answers: &[Answer]) {
+        let Loop { requests, lag, signal_every, .. } = self.shape;
+        while let Some(last) = requests.last().filter(|_| self.finished + lag < self.answered) {
+            let (peer, number) = self.turn_of(self.finished);
+            self.nic.finish(peer, number * requests.len() as u64);
+            self.finished += 1;
+            if number.is_multiple_of(signal_every) {
+                let completion = Polled::success(number, &self.qps[peer], last.op.completes_as());
+                self.due_on_send_cq.push(completion);
+            }
+        }
+        for &Answer { peer, .. } in answers.iter().filter(|_| self.shape.has_reply()) {
+            let completion = Polled::success(RECEIVE_ID, &self.qps[peer], IBV_WC_RECV);
+            if let Some(ring) = &mut self.recv_ring {
+                ring.push(self.arrivals[peer]);
+                self.due_on_recv_cq.push(completion);
+            } else {
+                self.nic.deliver(self.arrivals[peer]);
+                self.due_on_send_cq.push(completion);
+            }
+        }
+        if self.flushes_its_ring() {
+            self.nic.flush_ring();
+        }
+    }
+
+    fn check(&mut self, polled: &[ibv_wc], has_polled_sends: bool) {
+        let due = &mut self.due_on_recv_cq;
+        if has_polled_sends {
+            due.append(&mut self.due_on_send_cq);
+        }
+        assert!(
+            polled.iter().enumerate().all(|(index, it)| due.get(index) == Some(&it.into()))
+                && polled.len() == due.len(),
+            "message {} of {} gave {:?}, and not {due:?}",
+            self.answered,
+            self.shape.name,
+            Vec::from_iter(polled.iter().map(Polled::from)),
+        );
+        due.clear();
     }
 }
 
-fn request(request: Request, memory: &Region) -> SendWr<'_> {
-    let remote = Remote { addr: 1 << 32, rkey: 0x100 };
-    let of = |op| SendWr::new(1, op, [memory.sge(0, MESSAGE_BYTES)]);
-    match request {
-        Request::Send => of(Op::Send).inline(),
-        Request::Write => of(Op::Write(remote)).inline(),
-        Request::WriteWithImm => of(Op::WriteWithImm(remote, 7)).inline(),
-        Request::Read => of(Op::Read(remote)),
-    }
+fn inline_bytes(request: &Request) -> u32 {
+    if request.is_inline { request.sges.iter().sum::<usize>() as u32 } else { 0 }
+}
+
+fn unsignalled<'a>(request: &Request, memory: &'a Region) -> SendWr<'a> {
+    let sges = request.sges.iter().enumerate();
+    let sges = Vec::from_iter(sges.map(|(page, bytes)| memory.sge(page * PAGE_BYTES, *bytes)));
+    let flags = if request.is_inline { IBV_SEND_INLINE } else { 0 };
+    SendWr::new(1, request.op, sges).unsignalled().with(flags)
+}
+
+fn receives(memory: &Region, count: u64) -> Vec<RecvWr<'_>> {
+    vec![RecvWr::new(RECEIVE_ID, [memory.sge(MOST_SGES * PAGE_BYTES, 64)]); count as usize]
 }
