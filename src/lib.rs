@@ -21,6 +21,8 @@ pub mod growth;
 #[allow(unsafe_code)]
 pub mod hw;
 #[allow(unsafe_code)]
+mod kernel;
+#[allow(unsafe_code)]
 mod loader;
 #[allow(unsafe_code)]
 pub mod os;

@@ -117,9 +117,10 @@ pub type GetContextWithFds =
 
 macro_rules! functions {
     ($($name:ident $(@ $version:literal)? ($($argument:ty),*) $(-> $result:ty)?;)*) => {
-        /// The functions of libibverbs that a provider calls.
+        /// The functions of libibverbs that a provider calls. A thread that is cancelled in one of
+        /// them is unwound through its caller.
         pub struct Functions {
-            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            $(pub $name: unsafe extern "C-unwind" fn($($argument),*) $(-> $result)?,)*
         }
 
         impl Functions {

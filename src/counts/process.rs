@@ -1,160 +1,122 @@
 //! Where a process's counts go. `QEDR_RS_STATS=FILE` gets a line of JSON when the process exits,
 //! and `QEDR_RS_STATS_DIR=DIR` gets a file that holds the counts themselves.
+//!
+//! A daemon may fork, change its directory and drop root at any time. So the variables are read
+//! once, a forked child uses what its parent read, and each process has counts of its own.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, CString};
 use std::io::Write;
 use std::os::fd::AsRawFd;
+use std::process;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::time::UNIX_EPOCH;
-use std::{process, ptr};
 
-use qedr_counts::{MAGIC, Name, Record, VERSION, header, path_hash};
+use qedr_counts::{Count, MAGIC, Name, VERSION, header, path_hash};
 
-use super::file::CountFile;
-use super::tally::{Book, Count, Device};
-use crate::hw::pages::page_size;
-use crate::os::environment::{absolute, open_to_append, untrusted_variable, write_line};
-use crate::os::error::{Error, Result, require};
-use crate::os::heap::try_box;
+use super::file::{KeptFile, Records};
+use super::tally::{Device, ProcessCounts};
+use crate::os::environment::{self, absolute, open_to_append, untrusted_variable, write_line};
+use crate::os::error::{Error, Result};
 use crate::os::log;
+use crate::os::per_process::PerProcess;
 
 const STATS: &CStr = c"QEDR_RS_STATS";
 const STATS_DIR: &CStr = c"QEDR_RS_STATS_DIR";
 
-/// The two variables, as absolute paths, since the program may change its directory.
-#[derive(Clone, Copy)]
-struct Paths {
-    lines: Option<&'static CStr>,
-    directory: Option<&'static CStr>,
+static COUNTING: PerProcess<Counting> = PerProcess::empty();
+
+struct Counting {
+    /// What an ancestor read, if one did.
+    inherited: Option<&'static Destinations>,
+    own: OnceLock<Destinations>,
+    counts: OnceLock<Option<ProcessCounts>>,
 }
 
-/// NULL, or a box that is never freed. It is no `OnceLock`, for which a child would wait for ever if
-/// it was forked while another thread was filling that.
-static PATHS: AtomicPtr<Paths> = AtomicPtr::new(ptr::null_mut());
-
-/// A forked child makes its own, and never waits for a lock in its parent's.
-struct Process {
-    id: u32,
-    book: OnceLock<Option<Book>>,
-}
-
-/// NULL, or a box that is never freed.
-static PROCESS: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
-
-unsafe extern "C" {
-    /// The C library's copy of the last part of `argv[0]`.
-    static program_invocation_short_name: *const c_char;
+/// What the two variables name, by absolute paths.
+struct Destinations {
+    /// The file is kept open, because a process that has dropped root may be unable to open it again.
+    lines: Option<(CString, KeptFile)>,
+    directory: Option<CString>,
 }
 
 /// Where to count the queues of the device with this name, if the user wants counts.
-pub fn device(name: &Name) -> Option<&'static Device> {
-    let paths = Paths::known().or_else(Paths::learn)?;
-    paths.lines.or(paths.directory)?;
-    Process::this()?.book.get_or_init(|| open_book(paths)).as_ref()?.device(name)
+pub fn device(name: &Name) -> Option<Device> {
+    let counting = COUNTING.get_or_make(Counting::after).ok()?;
+    let to = counting.inherited.unwrap_or_else(|| counting.own.get_or_init(Destinations::read));
+    counting.counts.get_or_init(|| start(to)).as_ref()?.device(name)
 }
 
 /// Writes the line of `QEDR_RS_STATS`.
 pub fn finish() {
-    if let Some(Paths { lines: Some(path), .. }) = Paths::known()
-        && let Some(process) = Process::latest().filter(|process| process.id == process::id())
-        && let Some(Some(book)) = process.book.get()
+    if let Some(counting) = COUNTING.get()
+        && let Some(Destinations { lines: Some((path, kept)), .. }) = counting.destinations()
+        && let Some(Some(counts)) = counting.counts.get()
     {
-        match append_line(path, book) {
-            Ok(()) => _ = book.header().inspect(|first| first.set(header::OWES_LINE_TO, 0)),
+        match append_line(path, kept, counts) {
+            Ok(()) => _ = counts.header().inspect(|first| first.set(header::OWES_LINE_TO, 0)),
             Err(error) => complain(STATS, path, &error),
         }
     }
 }
 
-impl Paths {
-    fn known() -> Option<Self> {
-        // SAFETY: it is NULL, or a box that is never freed.
-        unsafe { PATHS.load(Acquire).as_ref() }.copied()
-    }
-
-    fn learn() -> Option<Self> {
-        let new = Box::leak(try_box(Self::from_environment()).ok()?);
-        // If another thread was first, its copy serves.
-        let _ = PATHS.compare_exchange(ptr::null_mut(), new, AcqRel, Acquire);
-        Self::known()
-    }
-
-    fn from_environment() -> Self {
-        let read = |variable, check: fn(&CStr) -> Result<()>| {
-            let typed = untrusted_variable(variable)?;
-            let path = check(typed).and_then(|()| absolute(typed));
-            path.inspect_err(|error| complain(variable, typed, error)).ok()
-        };
-        // Opened now too, so that nobody learns of a mistake only at the end of a long run.
-        let lines = read(STATS, |path| open_to_append(path).map(drop));
-        let directory = read(STATS_DIR, |_| {
-            // SAFETY: the handler makes only calls that are allowed after a fork.
-            let status = unsafe { libc::pthread_atfork(None, None, Some(leave_parent)) };
-            require(status == 0, Error::OUT_OF_MEMORY)
-        });
-        Self { lines, directory }
+/// For a forked child to call before the fork is counted, so that it does not use its parent's file.
+pub fn leave_parent() {
+    if let Some(Some(counts)) = COUNTING.get().and_then(|parent| parent.counts.get()) {
+        counts.records.leave_to_parent();
     }
 }
 
-impl Process {
-    /// This process's, or that of a parent.
-    fn latest() -> Option<&'static Self> {
-        // SAFETY: it is NULL, or a box that is never freed.
-        unsafe { PROCESS.load(Acquire).as_ref() }
+impl Counting {
+    fn after(ancestor: Option<&'static Self>) -> Self {
+        let inherited = ancestor.and_then(Self::destinations);
+        Self { inherited, own: OnceLock::new(), counts: OnceLock::new() }
     }
 
-    fn this() -> Option<&'static Self> {
-        let latest = Self::latest();
-        latest.filter(|latest| latest.id == process::id()).or_else(|| {
-            let new = Box::leak(try_box(Self { id: process::id(), book: OnceLock::new() }).ok()?);
-            let old = latest.map_or(ptr::null(), ptr::from_ref).cast_mut();
-            // If another thread was first, its copy serves.
-            let _ = PROCESS.compare_exchange(old, new, AcqRel, Acquire);
-            Self::latest()
-        })
+    fn destinations(&'static self) -> Option<&'static Destinations> {
+        self.inherited.or(self.own.get())
     }
 }
 
-/// Runs in each forked child, so that it neither keeps its parent's file locked nor counts there.
-extern "C" fn leave_parent() {
-    if let Some(Some(book)) = Process::latest().and_then(|parent| parent.book.get()) {
-        book.file().inspect(|file| file.close_inherited());
+impl Destinations {
+    fn read() -> Self {
+        // Opening the file now also means that nobody learns of a mistake only after a long run.
+        let keep = |path: CString| Ok((KeptFile::keep(&open_to_append(&path)?)?, path));
+        let lines = path_in(STATS, keep).map(|(file, path)| (path, file));
+        Self { lines, directory: path_in(STATS_DIR, Ok) }
     }
-    PROCESS.swap(ptr::null_mut(), AcqRel);
 }
 
-fn open_book(paths: Paths) -> Option<Book> {
+/// What `open` makes of the path in a variable, if that is set.
+fn path_in<T>(variable: &CStr, open: impl FnOnce(CString) -> Result<T>) -> Option<T> {
+    let typed = untrusted_variable(variable)?;
+    absolute(&typed).and_then(open).inspect_err(|error| complain(variable, &typed, error)).ok()
+}
+
+fn start(Destinations { lines, directory }: &Destinations) -> Option<ProcessCounts> {
     let started = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-    let file = paths.directory.and_then(|directory| {
-        create_file(directory, started).inspect_err(|e| complain(STATS_DIR, directory, e)).ok()
+    let lines = lines.as_ref().map(|(path, _)| path);
+    let in_file = directory.as_ref().and_then(|directory| {
+        create_file(directory, started).inspect_err(|it| complain(STATS_DIR, directory, it)).ok()
     });
-    if file.is_none() && paths.lines.is_none() {
-        return None;
-    }
-    let complain = |error: &Error| {
-        log::complain(format_args!("the counts leave out some queues: {error}"));
+    let in_memory = || {
+        lines.and_then(|path| Records::in_memory().inspect_err(|it| complain(STATS, path, it)).ok())
     };
-    let book = Book::new(file, complain).inspect_err(complain).ok()?;
-    let first = book.header()?;
-    // SAFETY: the pointer is NULL or to a string, which the program may shorten but never frees.
-    let program =
-        unsafe { program_invocation_short_name.as_ref().map(|name| CStr::from_ptr(name)) };
-    first.set_name(&qedr_counts::name(program.unwrap_or_default().to_bytes()));
+    let counts = ProcessCounts::new(in_file.or_else(in_memory)?);
+    let first = counts.header()?;
+    first.set_name(&environment::with_program_name(qedr_counts::name));
     first.set(header::VERSION, VERSION);
     first.set(header::PID, process::id().into());
     first.set(header::STARTED, started);
-    first.set(header::OWES_LINE_TO, paths.lines.map_or(0, |path| path_hash(path.to_bytes())));
+    first.set(header::OWES_LINE_TO, lines.map_or(0, |path| path_hash(path.to_bytes())));
     first.set(header::MAGIC, MAGIC);
-    Some(book)
+    Some(counts)
 }
 
-/// The time is in the name because a process id is used again, and in each container.
-fn create_file(directory: &CStr, started: u64) -> Result<(CountFile, &'static [Record])> {
+/// The name has the time in it, because a process id is used again, and in each container.
+fn create_file(directory: &CStr, started: u64) -> Result<Records> {
     let mut name = [0; 48];
     let _ = write!(&mut name[..], "{}-{started}.counts", process::id());
-    CountFile::create(directory, CStr::from_bytes_until_nul(&name).unwrap_or_default(), page_size())
+    Records::in_file(directory, CStr::from_bytes_until_nul(&name).unwrap_or_default())
 }
 
 fn complain(variable: &CStr, path: &CStr, error: &Error) {
@@ -162,26 +124,30 @@ fn complain(variable: &CStr, path: &CStr, error: &Error) {
     log::complain(format_args!("{variable} is {path:?}, but {error}"));
 }
 
-fn append_line(path: &CStr, book: &Book) -> Result<()> {
+fn append_line(path: &CStr, kept: &KeptFile, counts: &ProcessCounts) -> Result<()> {
+    // The path comes first, in case the file has been rotated.
+    let reopened = open_to_append(path);
+    let file = reopened.as_ref().or_else(|error| kept.get().or(Err(*error)))?;
     write_line(
-        open_to_append(path)?.as_raw_fd(),
+        file.as_raw_fd(),
         format_args!(
             concat!(
-                r#"{{"pid":{},"edpm":{},"ldpm":{},"sq_doorbells":{},"signals_added":{},"plain":"#,
-                r#"{{"busy":{},"list":{},"too_long":{},"loopback":{},"no_window":{},"#,
-                r#""unsupported":{}}}}}"#
+                r#"{{"pid":{},"edpm":{},"ldpm":{},"sq_doorbells":{},"signals_added":{},"#,
+                r#""small_not_inline":{},"plain":{{"busy":{},"list":{},"too_long":{},"#,
+                r#""loopback":{},"no_window":{},"unsupported":{}}}}}"#
             ),
             process::id(),
-            book.total(Count::Edpm),
-            book.total(Count::Ldpm),
-            book.total(Count::SqDoorbells),
-            book.total(Count::SignalsAdded),
-            book.total(Count::Busy),
-            book.total(Count::List),
-            book.total(Count::TooLong),
-            book.total(Count::Loopback),
-            book.total(Count::NoWindow),
-            book.total(Count::Unsupported),
+            counts.total(Count::Edpm),
+            counts.total(Count::Ldpm),
+            counts.total(Count::SqDoorbells),
+            counts.total(Count::SignalsAdded),
+            counts.total(Count::SmallNotInline),
+            counts.total(Count::Busy),
+            counts.total(Count::List),
+            counts.total(Count::TooLong),
+            counts.total(Count::Loopback),
+            counts.total(Count::NoWindow),
+            counts.total(Count::Unsupported),
         ),
     )
 }

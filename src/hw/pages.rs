@@ -1,14 +1,38 @@
 //! The one owner of mapped memory.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::os::error::{Error, Result};
 
 pub fn page_size() -> usize {
     // SAFETY: `sysconf` takes any name, and touches no memory of ours.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Whether `fork` gives the child copies of the pages that are pinned for a device, as it does from
+/// Linux 5.12 on (`copy_present_page`, in `mm/memory.c`).
+///
+/// An older kernel leaves private pages copy-on-write. The parent's next store to a ring would move
+/// it to a new page, while the NIC kept the old one. Shared pages are never copied, so rings are
+/// shared there. Either way a child has every ring mapped, as it has with the stock provider.
+fn copies_pinned_pages() -> bool {
+    const UNKNOWN: u8 = 2;
+    static ANSWER: AtomicU8 = AtomicU8::new(UNKNOWN);
+    if ANSWER.load(Relaxed) == UNKNOWN {
+        // SAFETY: zeros are a valid `utsname`, and each name ends in NUL whether or not it is filled.
+        let is_recent = unsafe {
+            let mut names = std::mem::zeroed();
+            libc::uname(&mut names);
+            let release = CStr::from_ptr(names.release.as_ptr()).to_str().unwrap_or_default();
+            release.split('.').map_while(|number| number.parse::<u32>().ok()).ge([5, 12])
+        };
+        ANSWER.store(is_recent.into(), Relaxed);
+    }
+    ANSWER.load(Relaxed) == 1
 }
 
 /// One or more whole pages. They are reached by raw pointers only, as the NIC uses them too.
@@ -26,15 +50,8 @@ impl Pages {
     /// At least `bytes` of zeros.
     pub fn zeroed(bytes: usize) -> Result<Self> {
         let protection = libc::PROT_READ | libc::PROT_WRITE;
-        let pages = Self::map(bytes, protection, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)?;
-        // After a fork, copy-on-write could move us to new pages while the NIC keeps the old.
-        // SAFETY: the range is the mapping just made.
-        match unsafe {
-            libc::madvise(pages.start.as_ptr().cast(), pages.bytes, libc::MADV_DONTFORK)
-        } {
-            0 => Ok(pages),
-            _ => Err(Error::last("madvise failed")),
-        }
+        let sharing = if copies_pinned_pages() { libc::MAP_PRIVATE } else { libc::MAP_SHARED };
+        Self::map(bytes, protection, sharing | libc::MAP_ANONYMOUS, -1, 0)
     }
 
     /// What the kernel offers under `key`. Write-only, because early kernels refuse `PROT_READ`.

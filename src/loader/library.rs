@@ -9,8 +9,8 @@ use std::ptr::NonNull;
 use rdma_core_sys::provider::*;
 
 use super::probe;
+use crate::kernel::Library;
 use crate::os::error::{Error, Result, require};
-use crate::verbs::kernel::Library;
 
 pub type RegisterDriver = unsafe extern "C" fn(*const DeviceOps);
 

@@ -14,13 +14,13 @@ use rdma_core_sys::kernel::{QEDR_ABI_VERSION, RDMA_DRIVER_QEDR};
 use rdma_core_sys::provider::{Device, DeviceOps, Match};
 
 use crate::counts::process as stats;
+use crate::kernel::LIBRARY;
 use crate::os::error::{Error, Result, require};
 use crate::os::heap::try_box;
 use crate::os::lock::{Flag, LockMode};
 use crate::os::log::{self, Level};
+use crate::os::per_process;
 use crate::verbs::context::alloc_context;
-use crate::verbs::kernel::LIBRARY;
-use crate::verbs::object;
 use crate::verbs::outcome::{contain, set_errno};
 
 const QLOGIC: u16 = 0x1077;
@@ -41,6 +41,11 @@ extern "C" fn on_exit() {
         stats::finish();
         Ok(())
     });
+}
+
+extern "C" fn in_forked_child() {
+    stats::leave_parent();
+    per_process::count_fork();
 }
 
 extern "C" fn on_load() {
@@ -65,8 +70,8 @@ fn register() -> Result<()> {
         flag.cast::<Flag>().as_ref().inspect(|flag| LockMode::follow(flag));
     }
 
-    // SAFETY: the handler only counts, and this library stays loaded.
-    let status = unsafe { libc::pthread_atfork(None, None, Some(object::count_fork)) };
+    // SAFETY: the handler makes only calls that are allowed after a fork, and this library stays loaded.
+    let status = unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
     require(status == 0, Error::OUT_OF_MEMORY)?;
 
     let by_driver =

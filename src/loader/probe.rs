@@ -9,14 +9,14 @@ use rdma_core_sys::provider::{Device, Functions, QP_IS_EXTENDED, Qp};
 use rdma_core_sys::verbs::{ibv_context, ibv_port_attr, ibv_qp_ex};
 
 use super::ops::{OPS, Sign, ops};
+use crate::kernel::OPS_SLOTS;
 use crate::os::error::{Error, Result, require};
-use crate::verbs::kernel::OPS_SLOTS;
 
 /// Well above the 696 bytes of release 65's `verbs_context`.
 const CONTEXT_WORDS: usize = 512;
 const UNKNOWN: Error = Error::unsupported("libibverbs has an unknown layout");
 
-/// The measured fields of [`Library`](crate::verbs::kernel::Library).
+/// The measured fields of [`Library`](crate::kernel::Library).
 pub struct Layout {
     pub context_offset: usize,
     pub qp_mask_offset: usize,

@@ -1,5 +1,8 @@
-//! `pthread_cancel`. It ends a thread by unwinding it from a call such as `write`, which would
-//! abort the process if the stack had a frame of ours with something to drop.
+//! `pthread_cancel`, which ends a thread by unwinding it from a *cancellation point*: a call such as
+//! `write` or `pthread_cond_wait`.
+//!
+//! Rust allows that only through frames that have nothing to drop. So a control verb postpones a
+//! cancellation while it works, and allows one only where it owns nothing.
 
 use std::ffi::c_int;
 use std::sync::atomic::AtomicBool;
@@ -13,10 +16,6 @@ unsafe extern "C" {
 
 unsafe extern "C-unwind" {
     safe fn pthread_testcancel();
-    pub fn pthread_cond_wait(
-        cond: *mut libc::pthread_cond_t,
-        mutex: *mut libc::pthread_mutex_t,
-    ) -> c_int;
 }
 
 static COMMANDS_ARE_WRITES: AtomicBool = AtomicBool::new(false);
@@ -32,12 +31,13 @@ pub fn postponed<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// On such a kernel the stock provider's control verbs are cancellation points, and so must ours be.
+/// An old kernel takes its commands by `write`, which makes each of stock's control verbs a
+/// cancellation point. A program may count on that to stop a thread.
 pub fn note_that_commands_are_writes() {
     COMMANDS_ARE_WRITES.store(true, Relaxed);
 }
 
-/// For the start of a control verb, which owns nothing yet and has changed nothing.
+/// Acts on a cancellation if stock would. It comes before a control verb has changed anything.
 #[inline(always)]
 pub fn point() {
     if COMMANDS_ARE_WRITES.load(Relaxed) {

@@ -3,7 +3,8 @@
 //! libibverbs' own logger is missing before release 37, and silent in most builds without a file.
 
 use std::fmt;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::sync::OnceLock;
 
 use super::cancellation;
@@ -18,7 +19,7 @@ pub enum Level {
 
 struct Log {
     level: u32,
-    file: Option<OwnedFd>,
+    file: Option<File>,
 }
 
 static LOG: OnceLock<Log> = OnceLock::new();
@@ -26,10 +27,10 @@ static LOG: OnceLock<Log> = OnceLock::new();
 /// Reads the variables now, so that the data path never has to.
 pub fn start() {
     LOG.get_or_init(|| {
-        let level = untrusted_variable(c"VERBS_LOG_LEVEL").and_then(|level| level.to_str().ok());
-        let level = level.and_then(|level| level.trim().parse().ok()).unwrap_or(0);
+        let level = untrusted_variable(c"VERBS_LOG_LEVEL");
+        let level = level.and_then(|level| level.to_str().ok()?.trim().parse().ok()).unwrap_or(0);
         let path = untrusted_variable(c"VERBS_LOG_FILE").filter(|_| level > 0);
-        Log { level, file: path.and_then(|path| open_to_append(path).ok()) }
+        Log { level, file: path.and_then(|path| open_to_append(&path).ok()) }
     });
 }
 
@@ -44,7 +45,7 @@ pub fn complain(message: fmt::Arguments) {
     emit(None, message);
 }
 
-fn emit(file: Option<&OwnedFd>, message: fmt::Arguments) {
+fn emit(file: Option<&File>, message: fmt::Arguments) {
     let file = file.map_or(libc::STDERR_FILENO, AsRawFd::as_raw_fd);
     let _ = cancellation::postponed(|| write_line(file, format_args!("qedr-rs: {message}")));
 }

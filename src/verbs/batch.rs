@@ -1,12 +1,11 @@
 //! The `ibv_wr_*` functions.
 
 use std::ffi::{c_int, c_void};
-use std::mem::transmute;
 
 use qedr_hsi::{Be32, MAX_INLINE_ROCE};
 use rdma_core_sys::verbs::*;
 
-use super::object::Object;
+use super::object::{Object, set_functions};
 use super::outcome::refused;
 use super::queues::Qp;
 use super::work_request::{SGE_LIMIT, array};
@@ -91,32 +90,23 @@ pub(super) trait Variant {
 
 /// This CPU must be able to run `V`.
 pub(super) fn install<V: Variant>(qp: &mut ibv_qp_ex) {
-    macro_rules! set {
-        ($($field:ident = $function:expr;)*) => {$(
-            // SAFETY: the function has the field's signature, with our types for the pointers.
-            qp.$field = Some(unsafe { transmute($function as *const ()) });
-        )*};
-    }
-    #[allow(clippy::missing_transmute_annotations)]
-    {
-        set! {
-            wr_start = start;
-            wr_complete = V::COMPLETE;
-            wr_abort = abort;
-            wr_send = send::<V>;
-            wr_send_imm = send_with_imm::<V>;
-            wr_send_inv = send_with_inv::<V>;
-            wr_rdma_write = write::<V>;
-            wr_rdma_write_imm = write_with_imm::<V>;
-            wr_rdma_read = read::<V>;
-            wr_atomic_cmp_swp = compare_swap::<V>;
-            wr_atomic_fetch_add = fetch_add::<V>;
-            wr_set_sge = set_sge;
-            wr_set_sge_list = set_sge_list;
-            wr_set_inline_data = set_inline;
-            wr_set_inline_data_list = set_inline_list;
-            wr_set_xrc_srqn = set_remote_srq;
-        }
+    set_functions! { qp:
+        wr_start = start;
+        wr_complete = V::COMPLETE;
+        wr_abort = abort;
+        wr_send = send::<V>;
+        wr_send_imm = send_with_imm::<V>;
+        wr_send_inv = send_with_inv::<V>;
+        wr_rdma_write = write::<V>;
+        wr_rdma_write_imm = write_with_imm::<V>;
+        wr_rdma_read = read::<V>;
+        wr_atomic_cmp_swp = compare_swap::<V>;
+        wr_atomic_fetch_add = fetch_add::<V>;
+        wr_set_sge = set_sge;
+        wr_set_sge_list = set_sge_list;
+        wr_set_inline_data = set_inline;
+        wr_set_inline_data_list = set_inline_list;
+        wr_set_xrc_srqn = set_remote_srq;
     }
 }
 

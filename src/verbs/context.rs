@@ -18,16 +18,15 @@ use rdma_core_sys::provider::{
 };
 use rdma_core_sys::verbs::*;
 
-use super::kernel::{Library, command, library, outcome};
 use super::object::{Body, Object};
 use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, contain, only_known, refused, status};
-use super::raw_command;
 use super::settings::{Doorbells, Settings, has_passed};
 use crate::counts::process as stats;
 use crate::counts::tally::Device;
 use crate::hw::doorbell::{Doorbell, Register, TRANSFER_BYTES, Word};
 use crate::hw::pages::{Pages, page_size};
 use crate::hw::window::DoorbellPage;
+use crate::kernel::{Library, command, library, raw, result_of};
 use crate::os::cancellation;
 use crate::os::error::{Error, Result, require};
 use crate::os::heap::{Shared, try_box};
@@ -107,7 +106,7 @@ impl Context {
     }
 
     /// Where this device's queues are counted, if the user wants counts.
-    pub fn counts(&self) -> Option<&'static Device> {
+    pub fn counts(&self) -> Option<Device> {
         stats::device(&self.name)
     }
 
@@ -211,7 +210,7 @@ unsafe fn open(
         QEDR_ALLOC_UCTX_EDPM_MODE | QEDR_ALLOC_UCTX_DB_REC | QEDR_SUPPORT_DPM_SIZES;
     let (command_size, response_size) = (size_of_val(&command), size_of_val(&response));
     // SAFETY: each buffer comes with its size, and the ABI number tells the signature.
-    outcome(unsafe {
+    result_of(unsafe {
         let (command, response) = ((&raw mut command).cast(), (&raw mut response).cast());
         if library.abi < FIRST_ABI_WITH_FD_ARRAY {
             (library.get_context)(start, command, command_size, response, response_size)
@@ -232,7 +231,7 @@ unsafe fn open(
         }
     };
     let context = Context::new(fd, name, iwarp, &response.driver, settings, !has_shortcuts)?;
-    if raw_command::lacks_ioctls(fd) {
+    if raw::lacks_ioctls(fd) {
         cancellation::note_that_commands_are_writes();
     }
     // A process has counts from now on, even if it never makes a queue.

@@ -3,21 +3,22 @@
 mod rings;
 
 use std::ffi::c_int;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_core_sys::verbs::*;
 
 pub(super) use self::rings::ring_header;
-use self::rings::{create_ring, destroy_rings};
+use self::rings::{create_ring, destroy_added_rings};
 use super::context::{Context, OpenContext};
 use super::domain::Pd;
 use super::object::{Blank, Object, Owned};
-use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, created, only_known, status};
+use super::outcome::{
+    NULL_ARGUMENT, UNKNOWN_MASK, contain, created, only_known, status, status_of,
+};
 use super::poll;
 use super::queues::{Cq, RingSettings};
 use crate::counts::tally::Tally;
 use crate::growth::Rings;
-use crate::os::cancellation;
+use crate::kernel::command;
 use crate::os::error::{Error, Result, require};
 use crate::os::lock::LockMode;
 
@@ -98,7 +99,7 @@ fn checked_depth(context: &Context, depth: u32) -> Result<u32> {
 
 pub extern "C" fn resize_cq(cq: Object<Cq>, depth: c_int) -> c_int {
     status("ibv_resize_cq", || {
-        let context = OpenContext::of(cq.not_inherited()?);
+        let context = OpenContext::of(cq);
         let create = |depth| {
             let tally = Tally::for_added_ring(context.counts());
             // SAFETY: the CQ is live, its channel outlives it, and resizes take turns.
@@ -111,26 +112,14 @@ pub extern "C" fn resize_cq(cq: Object<Cq>, depth: c_int) -> c_int {
 }
 
 pub extern "C" fn destroy_cq(cq: Owned<Cq>) -> c_int {
-    await_acknowledgements(cq.object());
-    // SAFETY: the CQ is freed if this succeeds.
-    status("ibv_destroy_cq", || cq.destroy(|cq| unsafe { destroy_rings(cq) }))
+    status_of("ibv_destroy_cq", destroy(cq))
 }
 
-/// libibverbs would wait for them too, but by then the thread can no longer be cancelled.
-fn await_acknowledgements(cq: Object<Cq>) {
-    if cq.is_inherited() || cq.rings.has_queues() {
-        return;
-    }
-    let header = cq.public();
-    // A program that reads the channel itself acknowledges events that we never heard of.
-    let is_behind =
-        |acknowledged| cq.events_read.load(Relaxed).wrapping_sub(acknowledged).cast_signed() > 0;
-    // SAFETY: the header is live, its mutex guards the count, and nothing here has to be dropped.
-    unsafe {
-        libc::pthread_mutex_lock(&raw mut (*header).mutex);
-        while is_behind((*header).comp_events_completed) {
-            cancellation::pthread_cond_wait(&raw mut (*header).cond, &raw mut (*header).mutex);
-        }
-        libc::pthread_mutex_unlock(&raw mut (*header).mutex);
-    }
+fn destroy(cq: Owned<Cq>) -> Result<()> {
+    contain(|| destroy_added_rings(cq.object()))?;
+    // libibverbs then waits until the program has acknowledged every event that it has read. The
+    // thread may be cancelled meanwhile, so this step is not contained.
+    // SAFETY: the header is live, and has the first ring's handle.
+    unsafe { command!(ibv_cmd_destroy_cq(cq.object().public())) }?;
+    contain(|| cq.destroy(|_| Ok(())))
 }

@@ -1,6 +1,13 @@
 //! Protection, parent, thread and XRC domains.
 //!
-//! The kernel knows nothing of parent and thread domains, so their users are counted here.
+//! - A *protection domain* (PD) groups QPs with the memory regions that they may use.
+//! - A *thread domain* is a program's promise that only one thread at a time uses its queues.
+//! - A *parent domain* joins a PD and a thread domain, and is passed wherever a PD is.
+//! - An *XRC domain* groups SRQs with the XRC targets that may deliver to them, across processes.
+//!
+//! A domain cannot be freed while it is in use. The kernel counts the QPs, SRQs and regions of a PD
+//! (`uverbs_free_pd`). It knows nothing of parent domains, thread domains and our address handles,
+//! so those are counted here.
 
 use std::ffi::c_int;
 
@@ -9,15 +16,15 @@ use rdma_core_sys::provider::{self, Command, Response};
 use rdma_core_sys::verbs::*;
 
 use super::context::OpenContext;
-use super::kernel::command;
 use super::object::{Blank, Body, Object, Owned};
 use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, created, only_known, status};
 use crate::hw::window::{DoorbellPage, ReservedWindow, Windows};
+use crate::kernel::{self, command};
 use crate::os::error::{Error, Result, require};
 use crate::os::heap::Shared;
 use crate::os::lock::LockMode;
 
-/// It stays in use while anything but its [`Pd`] owns it.
+/// A PD or a parent domain. It is in use while anything but its [`Pd`] owns it.
 #[derive(Default)]
 pub struct Domain {
     /// A parent domain's protection domain.
@@ -36,7 +43,7 @@ impl Domain {
         self.inner.is_some()
     }
 
-    /// Who may use the queues that are made in it.
+    /// How the queues that are made in it must be locked.
     pub(super) fn lock_mode(&self) -> LockMode {
         self.thread.as_ref().map_or(LockMode::any_thread(), |thread| thread.mode)
     }
@@ -51,6 +58,13 @@ impl Domain {
 }
 
 pub struct Pd(pub Shared<Domain>);
+
+impl Pd {
+    /// What a QP, an SRQ or a region keeps, so that a parent domain stays in use while it exists.
+    pub fn keep_if_parent(&self) -> Option<Shared<Domain>> {
+        self.0.is_parent().then(|| self.0.clone())
+    }
+}
 
 // SAFETY: the header is C data that starts as the public struct, with its context.
 unsafe impl Body for Pd {
@@ -109,7 +123,7 @@ pub unsafe extern "C" fn alloc_parent_domain(
         let domain = Domain { inner: Some(pd.0.clone()), thread: td.map(|td| td.0.clone()) };
 
         let mut blank = Blank::<Pd>::new()?;
-        // Commands take it for the protection domain itself.
+        // With the PD's handle in its header, commands take the parent domain for the PD.
         *blank.header() = header;
         Shared::new(domain).map(|domain| blank.finish(Pd(domain)))
     })
@@ -152,13 +166,8 @@ pub extern "C" fn open_xrcd(
     created("ibv_open_xrcd", || {
         context.require_xrc()?;
         let (attributes, blank) = (attributes.ok_or(NULL_ARGUMENT)?, Blank::new()?);
-        let (xrcd, size) = (blank.raw_header(), size_of::<provider::Xrcd>() as c_int);
-        let mut command = Command::<ib_uverbs_open_xrcd>::default();
-        let mut response = ib_uverbs_open_xrcd_resp::default();
-        // SAFETY: the context is open, and the header is blank and has that size.
-        unsafe {
-            command!(ibv_cmd_open_xrcd(context.raw(), xrcd, size, attributes; command, response))
-        }?;
+        // SAFETY: the context is open, and the header is blank.
+        unsafe { kernel::open_xrcd(context.raw(), blank.raw_header(), attributes) }?;
         Ok(blank.finish(Xrcd))
     })
 }

@@ -1,29 +1,33 @@
-//! Verbs objects: a header that C reads and writes, followed by our own state.
+//! Verbs objects: a header that C reads and writes, followed by a body that is ours.
+//!
+//! A program holds a pointer to a public struct such as `ibv_qp`, and passes it to each verb. A
+//! provider allocates that struct as the start of a larger one, so the pointer finds both. Three
+//! types stand for the pointer, one for each stage of the object's life: [`Blank`] while it is
+//! created, [`Object`] while it is used, and [`Owned`] while it is destroyed.
 
 use std::alloc::{Layout, alloc_zeroed};
 use std::marker::PhantomData;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Deref;
-use std::process;
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_core_sys::verbs::ibv_context;
 
 use super::outcome::NULL_ARGUMENT;
 use crate::os::error::{Error, Result, require};
+use crate::os::per_process::Process;
 
-/// How many forks lie between this process and the one that loaded the provider.
-static FORKS: AtomicU32 = AtomicU32::new(0);
-
-pub const INHERITED: Error =
-    Error { errno: libc::EACCES, reason: "the object is the parent process's" };
-
-/// For `pthread_atfork` to call in each child.
-pub extern "C" fn count_fork() {
-    FORKS.fetch_add(1, Relaxed);
+/// Gives fields of a header our functions, such as an `ibv_qp_ex`'s `wr_send`.
+macro_rules! set_functions {
+    ($header:ident: $($field:ident = $function:expr;)*) => {$(
+        let address = $function as *const ();
+        // SAFETY: the function has the field's signature, with our types for the pointers.
+        #[allow(clippy::missing_transmute_annotations)]
+        let function = unsafe { std::mem::transmute(address) };
+        $header.$field = Some(function);
+    )*};
 }
+pub(super) use set_functions;
 
 /// Our part of an object.
 ///
@@ -40,8 +44,7 @@ pub unsafe trait Body: Sized {
 struct Whole<B: Body> {
     header: B::Header,
     body: B,
-    creator: u32,
-    forks: u32,
+    creator: Process,
 }
 
 /// A pointer to an object, as an entry point receives it.
@@ -93,17 +96,10 @@ impl<'a, B: Body> Object<'a, B> {
         unsafe { self.0.cast().read() }
     }
 
-    /// A forked child has none of the object's rings, and the kernel's part is still its parent's.
-    pub fn not_inherited(self) -> Result<Self> {
-        // SAFETY: the object is live, and `finish` wrote the field.
-        let creator = unsafe { (*self.0.as_ptr()).creator };
-        require(creator == process::id(), INHERITED).map(|()| self)
-    }
-
-    /// The same with no system call. It misses a fork that went round the C library.
+    /// Whether this process has the object from its parent, through `fork`.
     pub fn is_inherited(self) -> bool {
         // SAFETY: the object is live, and `finish` wrote the field.
-        unsafe { (*self.0.as_ptr()).forks != FORKS.load(Relaxed) }
+        unsafe { (*self.0.as_ptr()).creator != Process::current() }
     }
 }
 
@@ -125,12 +121,21 @@ impl<B: Body> Owned<'_, B> {
         self.0
     }
 
-    /// Frees the object, unless `release` fails.
+    /// Frees the object, unless `release` fails to take it from the kernel.
     pub fn destroy(self, release: impl FnOnce(Object<B>) -> Result<()>) -> Result<()> {
-        release(self.0.not_inherited()?)?;
-        // SAFETY: `Blank` allocated it as a `Box` would, and `release` could keep no reference.
-        drop(unsafe { Box::from_raw(self.0.0.as_ptr()) });
+        release(self.0)?;
+        // SAFETY: `release` has succeeded, and could keep no reference.
+        drop(unsafe { self.into_body() });
         Ok(())
+    }
+
+    /// Frees the header.
+    ///
+    /// # Safety
+    /// The kernel no longer has the object, and the verb that destroys it will succeed.
+    pub unsafe fn into_body(self) -> B {
+        // SAFETY: `Blank` allocated it as a `Box` would, and nobody uses it again.
+        unsafe { Box::from_raw(self.0.0.as_ptr()) }.body
     }
 }
 
@@ -164,8 +169,7 @@ impl<B: Body> Blank<B> {
         // SAFETY: the allocation is a `Whole<B>`, of which only the header has been written.
         unsafe {
             (&raw mut (*whole).body).write(body);
-            (&raw mut (*whole).creator).write(process::id());
-            (&raw mut (*whole).forks).write(FORKS.load(Relaxed));
+            (&raw mut (*whole).creator).write(Process::current());
         }
         whole.cast()
     }

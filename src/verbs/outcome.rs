@@ -1,4 +1,7 @@
 //! How a verb's result reaches C.
+//!
+//! A verb that creates something returns it, or NULL with `errno` set. Any other returns 0 or a
+//! positive errno. Neither a panic nor a cancellation may unwind a verb that is half done.
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -37,7 +40,12 @@ pub fn contain<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 /// Runs a control verb that returns 0 or an errno.
 pub fn status(verb: &str, work: impl FnOnce() -> Result<()>) -> c_int {
     cancellation::point();
-    contain(work).map_or_else(|error| refused(verb, error), |()| 0)
+    status_of(verb, contain(work))
+}
+
+/// As [`status`], for a verb that lets itself be cancelled between steps that it [`contain`]s.
+pub fn status_of(verb: &str, result: Result<()>) -> c_int {
+    result.map_or_else(|error| refused(verb, error), |()| 0)
 }
 
 /// Runs a control verb that returns an object, or NULL and `errno`.

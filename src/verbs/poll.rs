@@ -4,12 +4,11 @@ mod extended;
 
 use std::ffi::c_int;
 use std::marker::PhantomData;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_core_sys::verbs::*;
 
 pub use self::extended::{Current, install};
-use super::object::{INHERITED, Object};
+use super::object::Object;
 use super::outcome::refused;
 use super::queues::Cq;
 use crate::os::cpu::unlikely;
@@ -163,16 +162,10 @@ unsafe extern "C" fn poll_slowly(cq: Object<Cq>, room: c_int, completions: *mut 
 }
 
 pub extern "C" fn req_notify_cq(cq: Object<Cq>, solicited_only: c_int) -> c_int {
-    if cq.is_inherited() {
-        return refused("ibv_req_notify_cq", INHERITED);
-    }
     cq.rings.arm(solicited_only != 0);
     0
 }
 
 pub extern "C" fn cq_event(cq: Object<Cq>) {
-    if !cq.is_inherited() {
-        cq.events_read.fetch_add(1, Relaxed);
-        cq.rings.read_event();
-    }
+    cq.rings.read_event();
 }

@@ -1,6 +1,5 @@
 //! Changing, querying and destroying QPs.
 
-mod commands;
 mod gids;
 mod number;
 mod probe;
@@ -8,16 +7,17 @@ mod spare;
 mod state;
 
 use std::ffi::c_int;
+use std::mem;
 use std::sync::{Mutex, MutexGuard};
 
 use rdma_core_sys::verbs::*;
 
-use self::commands::KernelQp;
 use self::state::State;
 use super::context::OpenContext;
 use super::object::{Object, Owned};
-use super::outcome::{NULL_ARGUMENT, status};
+use super::outcome::{NULL_ARGUMENT, contain, status, status_of};
 use super::queues::Qp;
+use crate::kernel::qp::KernelQp;
 use crate::os::error::{Error, Result, require};
 use crate::os::mutex::lock;
 use crate::queue::pair::Modification;
@@ -83,9 +83,9 @@ pub extern "C" fn modify_qp(
 ) -> c_int {
     status("ibv_modify_qp", || {
         let (attributes, mask) = (attributes.ok_or(NULL_ARGUMENT)?, mask as u32);
-        let context = OpenContext::of(qp.not_inherited()?);
+        let context = OpenContext::of(qp);
         let in_kernel = || match qp.kernel.lock() {
-            Some(mut state) => state.modify(KernelQp::of(qp), attributes, mask),
+            Some(mut state) => state.modify(qp.in_kernel(), attributes, mask),
             None => modify_iwarp(qp, attributes, mask),
         };
         let Some(pair) = qp.pair().ok().filter(|_| !context.iwarp) else { return in_kernel() };
@@ -104,12 +104,12 @@ pub extern "C" fn modify_qp(
 fn modify_iwarp(qp: Object<Qp>, attributes: &ibv_qp_attr, mask: u32) -> Result<()> {
     if mask & IBV_QP_STATE != 0 && attributes.qp_state == IBV_QPS_RESET {
         let mut now = ibv_qp_attr::default();
-        KernelQp::of(qp).query(&mut now)?;
+        qp.in_kernel().query(&mut now)?;
         let is_unused = now.qp_state < IBV_QPS_RTS && !qp.pair()?.has_outstanding_receives();
         let in_use = Error::unsupported("iWARP cannot reset a QP in use; move it to ERR first");
         require(is_unused || now.qp_state == IBV_QPS_ERR, in_use)?;
     }
-    KernelQp::of(qp).modify(attributes, mask)
+    qp.in_kernel().modify(attributes, mask)
 }
 
 /// The mask is only a hint, so everything is reported.
@@ -121,7 +121,7 @@ pub extern "C" fn query_qp(
 ) -> c_int {
     status("ibv_query_qp", || {
         let (attributes, initial) = attributes.zip(initial).ok_or(NULL_ARGUMENT)?;
-        let in_kernel = KernelQp::of(qp.not_inherited()?);
+        let in_kernel = qp.in_kernel();
         match qp.kernel.lock() {
             Some(mut state) => state.query(in_kernel, attributes),
             None => in_kernel.query(attributes),
@@ -146,6 +146,34 @@ pub extern "C" fn query_qp(
 }
 
 pub extern "C" fn destroy_qp(qp: Owned<Qp>) -> c_int {
-    // SAFETY: the QP is live, and is freed if this succeeds.
-    status("ibv_destroy_qp", || qp.destroy(|qp| unsafe { qp.kernel.destroy(qp.public()) }))
+    status_of("ibv_destroy_qp", destroy(qp))
+}
+
+fn destroy(owned: Owned<Qp>) -> Result<()> {
+    let qp = owned.object();
+    let is_inherited = qp.is_inherited();
+    contain(|| {
+        qp.kernel.lock().iter_mut().for_each(|state| state.prepare_to_destroy(qp.in_kernel()));
+        Ok(())
+    })?;
+    // SAFETY: the QP is freed below if this succeeds.
+    unsafe { qp.in_kernel().destroy() }?;
+    contain(|| {
+        // SAFETY: the kernel has destroyed it.
+        let Qp { queues, seats, domain, .. } = unsafe { owned.into_body() };
+        if is_inherited {
+            mem::forget(queues)
+        } else {
+            drop(queues)
+        }
+        drop((seats, domain));
+        Ok(())
+    })
+}
+
+impl<'a> Object<'a, Qp> {
+    fn in_kernel(self) -> KernelQp<'a> {
+        // SAFETY: the kernel holds a QP for as long as its object is live.
+        unsafe { KernelQp::from_raw(self.public()) }
+    }
 }

@@ -10,7 +10,6 @@ use rdma_core_sys::verbs::*;
 use super::context::{Context, OpenContext};
 use super::cq::ring_header;
 use super::domain::{Pd, Xrcd};
-use super::kernel::{command, library};
 use super::object::{Blank, Object};
 use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, created, only_known};
 use super::qp::KernelState;
@@ -21,6 +20,7 @@ use crate::growth::{Demand, Seat};
 use crate::hw::doorbell::Register;
 use crate::hw::ring::Ring;
 use crate::hw::shuffle::Vector;
+use crate::kernel::{command, library};
 use crate::os::error::{Error, Result, require};
 use crate::queue::pair::{Bindings, Modification, QueuePair, ReceiveSource};
 use crate::queue::receive::ReceiveSetup;
@@ -232,8 +232,8 @@ impl Plan<'_> {
         let has_srq = receives && !wanted.srq.is_null();
         // SAFETY: each is one of `wanted`'s.
         let (pd, srq, send_cq, receive_cq) = unsafe {
-            let cq = |cq| Object::<Cq>::named(cq, raw)?.not_inherited();
-            let srq = has_srq.then(|| Object::<Srq>::named(wanted.srq, raw)?.not_inherited());
+            let cq = |cq| Object::<Cq>::named(cq, raw);
+            let srq = has_srq.then(|| Object::<Srq>::named(wanted.srq, raw));
             let receive_cq = receives.then(|| cq(wanted.recv_cq)).transpose()?;
             (Object::named(wanted.pd, raw)?, srq.transpose()?, cq(wanted.send_cq)?, receive_cq)
         };
@@ -309,7 +309,7 @@ impl Plan<'_> {
             sq_sig_all: caps.sq_sig_all,
             kernel: Default::default(),
             seats: [Some(self.seats.0), self.seats.1],
-            domain: Some(domain.clone()),
+            domain: self.pd.keep_if_parent(),
         })
     }
 }

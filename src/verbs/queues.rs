@@ -1,7 +1,6 @@
 //! The bodies of the objects that the data path takes.
 
 use std::ffi::c_int;
-use std::sync::atomic::AtomicU32;
 
 use rdma_core_sys::provider;
 use rdma_core_sys::verbs::{ibv_comp_channel, ibv_cq, ibv_cq_ex, ibv_qp, ibv_qp_cap, ibv_srq};
@@ -32,20 +31,13 @@ pub struct Cq {
     pub rings: Rings,
     pub(super) current: Current,
     pub(super) settings: RingSettings,
-    pub(super) events_read: AtomicU32,
     /// Keeps a domain from being deallocated.
     _domain: Option<Shared<Domain>>,
 }
 
 impl Cq {
     pub fn new(rings: Rings, settings: RingSettings, domain: Option<Shared<Domain>>) -> Self {
-        Self {
-            rings,
-            current: Current::default(),
-            settings,
-            events_read: AtomicU32::new(0),
-            _domain: domain,
-        }
+        Self { rings, current: Current::default(), settings, _domain: domain }
     }
 }
 

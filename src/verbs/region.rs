@@ -9,15 +9,15 @@ use rdma_core_sys::verbs::{IBV_ACCESS_ON_DEMAND, IBV_ACCESS_ZERO_BASED, ibv_mr};
 
 use super::context::OpenContext;
 use super::domain::{Domain, Pd};
-use super::kernel::command;
 use super::object::{Blank, Body, Object, Owned};
 use super::outcome::{created, status};
 use crate::hw::pages::page_size;
+use crate::kernel::command;
 use crate::os::error::{Error, require};
 use crate::os::heap::Shared;
 
 pub struct Mr {
-    _domain: Shared<Domain>,
+    _domain: Option<Shared<Domain>>,
 }
 
 // SAFETY: the header is C data that starts as the public struct, with its context.
@@ -53,7 +53,7 @@ pub extern "C" fn reg_mr(
             // A thread can use the region only after it has been given the key, which orders this.
             OpenContext::of(pd).has_translated_region.store(true, Relaxed);
         }
-        Ok(blank.finish(Mr { _domain: pd.0.clone() }))
+        Ok(blank.finish(Mr { _domain: pd.keep_if_parent() }))
     })
 }
 

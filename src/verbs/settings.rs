@@ -64,7 +64,8 @@ pub fn has_passed(card: Card) -> bool {
 ///
 /// These variables are safety switches, so a mistyped value must not pass for unset.
 fn switch<T: Copy>(name: &CStr, values: &[(&str, T)]) -> Result<Option<T>> {
-    let typed = variable(name).unwrap_or_default();
+    let typed = variable(name)?;
+    let typed = typed.as_deref().unwrap_or_default();
     let value = typed.to_str().map(str::trim);
     let known =
         values.iter().find(|(known, _)| value.is_ok_and(|it| it.eq_ignore_ascii_case(known)));

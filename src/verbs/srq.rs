@@ -1,6 +1,7 @@
 //! Creating, changing and destroying SRQs.
 
 use std::ffi::{c_int, c_void};
+use std::mem;
 
 use qedr_hsi::MAX_SGES;
 use rdma_core_sys::kernel::*;
@@ -10,11 +11,11 @@ use rdma_core_sys::verbs::*;
 use super::context::OpenContext;
 use super::cq::ring_header;
 use super::domain::{Pd, Xrcd};
-use super::kernel::command;
 use super::object::{Blank, Object, Owned};
-use super::outcome::{NULL_ARGUMENT, created, only_known, status};
+use super::outcome::{NULL_ARGUMENT, contain, created, only_known, status, status_of};
 use super::queues::{Cq, Srq};
 use crate::growth::Demand;
+use crate::kernel::command;
 use crate::os::error::{Error, Result, require};
 use crate::queue::shared_receive::SharedReceiveQueue;
 
@@ -46,7 +47,7 @@ pub unsafe extern "C" fn create_srq_ex(
             Some(IBV_SRQT_XRC) => {
                 context.require_xrc()?;
                 require(mask & XRC == XRC, NULL_ARGUMENT)?;
-                let cq = Object::<Cq>::named((*wanted).cq, raw)?.not_inherited()?;
+                let cq = Object::<Cq>::named((*wanted).cq, raw)?;
                 Some((Object::named((*wanted).xrcd, raw)?, cq))
             }
             Some(_) => return Err(Error::unsupported("only basic and XRC SRQs exist")),
@@ -112,7 +113,7 @@ fn create(
     let public = &mut blank.header().public;
     (public.pd, public.srq_context) = (pd.public(), srq_context);
     attr.max_sge = MAX_SGES as u32;
-    Ok(blank.finish(Srq { queue, id: response.driver.srq_id, seat, domain: Some(pd.0.clone()) }))
+    Ok(blank.finish(Srq { queue, id: response.driver.srq_id, seat, domain: pd.keep_if_parent() }))
 }
 
 pub extern "C" fn modify_srq(
@@ -123,7 +124,7 @@ pub extern "C" fn modify_srq(
     status("ibv_modify_srq", || {
         only_known(mask as u32, IBV_SRQ_LIMIT | IBV_SRQ_MAX_WR, "unknown attr_mask bits")?;
         require(mask as u32 & IBV_SRQ_MAX_WR == 0, Error::invalid("an SRQ cannot be resized"))?;
-        let (srq, attributes) = (srq.not_inherited()?, attributes.ok_or(NULL_ARGUMENT)?);
+        let attributes = attributes.ok_or(NULL_ARGUMENT)?;
         let mut command = Command::<ib_uverbs_modify_srq>::default();
         // SAFETY: the SRQ is live, and the attributes are a reference.
         unsafe { command!(ibv_cmd_modify_srq(srq.public(), attributes, mask; command)) }
@@ -147,7 +148,23 @@ pub extern "C" fn get_srq_num(srq: Object<Srq>, number: Option<&mut u32>) -> c_i
 }
 
 pub extern "C" fn destroy_srq(srq: Owned<Srq>) -> c_int {
+    status_of("ibv_destroy_srq", destroy(srq))
+}
+
+/// These are the steps of [`destroy_qp`](super::qp::destroy_qp), for the same reasons.
+fn destroy(srq: Owned<Srq>) -> Result<()> {
+    let is_inherited = srq.object().is_inherited();
     // SAFETY: the header is live, and the command that created the SRQ filled it.
-    let release = |srq: Object<Srq>| unsafe { command!(ibv_cmd_destroy_srq(srq.public())) };
-    status("ibv_destroy_srq", || srq.destroy(release))
+    unsafe { command!(ibv_cmd_destroy_srq(srq.object().public())) }?;
+    contain(|| {
+        // SAFETY: the kernel has destroyed it.
+        let Srq { queue, seat, domain, .. } = unsafe { srq.into_body() };
+        if is_inherited {
+            mem::forget(queue)
+        } else {
+            drop(queue)
+        }
+        drop((seat, domain));
+        Ok(())
+    })
 }

@@ -70,7 +70,9 @@ fn each_plain_send_has_its_reason() {
         post([&a, &a], Transport::Rc, inline);
         post([&a, &b], Transport::Xrc, inline);
     });
-    lines[0].as_object_mut().unwrap().remove("pid").unwrap();
+    for name in ["pid", "small_not_inline"] {
+        lines[0].as_object_mut().unwrap().remove(name).unwrap();
+    }
     let plain = json!({"busy": 2, "list": 4, "too_long": 4, "loopback": 1, "no_window": 0, "unsupported": 1});
     let expected =
         json!({"edpm": 1, "ldpm": 1, "sq_doorbells": 9, "signals_added": 0, "plain": plain});
@@ -92,6 +94,28 @@ fn a_forked_child_does_not_repeat_its_parents_counts() {
                 }
                 assert_eq!(libc::waitpid(child, &mut 0, 0), child);
             }
+        }
+    });
+    assert_eq!(Vec::from_iter(lines.iter().map(|line| &line["edpm"])), [0, 1]);
+}
+
+#[test]
+fn a_process_that_may_no_longer_open_the_file_still_writes_its_line() {
+    let (_, lines) = lines_of(inert(), || {
+        let pair = Pair::new();
+        pair.a.qp.post_send(&[pair.write(0).inline()]).unwrap();
+        mem::forget(pair);
+        // SAFETY: the child never returns to the test, and `fork` leaves it one thread.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                mem::forget(Host::open(0));
+                // Dropping root has the same effect, but only root could test that.
+                let none = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+                assert_eq!(libc::setrlimit(libc::RLIMIT_NOFILE, &none), 0);
+                libc::exit(0);
+            }
+            assert_eq!(libc::waitpid(child, &mut 0, 0), child);
         }
     });
     assert_eq!(Vec::from_iter(lines.iter().map(|line| &line["edpm"])), [0, 1]);

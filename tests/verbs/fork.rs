@@ -1,48 +1,10 @@
-//! Rings stay with the parent across a fork, where the NIC's pinned pages are.
+//! What a fork leaves to the parent and to the child. `tests/vm/edges.rs` has the daemons.
 #![allow(unsafe_code)]
 
+use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use crate::support::*;
-
-/// Whether a forked child has each address mapped.
-fn mapped_in_child(addresses: &[u64]) -> Vec<bool> {
-    let check = |&address: &u64| {
-        let mut status = 0;
-        // SAFETY: the child makes two system calls, which touch no memory.
-        unsafe {
-            let child = libc::fork();
-            if child == 0 {
-                libc::_exit(libc::msync((address & !4095) as *mut _, 1, libc::MS_ASYNC));
-            }
-            assert_eq!(libc::waitpid(child, &mut status, 0), child);
-        }
-        assert!(libc::WIFEXITED(status));
-        libc::WEXITSTATUS(status) == 0
-    };
-    addresses.iter().map(check).collect()
-}
-
-#[test]
-fn a_child_inherits_no_ring_and_the_parent_carries_on() {
-    on_both(&[], || {
-        // SAFETY: no memory has been registered yet.
-        assert_eq!(unsafe { (library().unwrap().ibv_fork_init)() }, 0);
-        let pair = Pair::with(Setup::of(Transport::Srq));
-        let mut traffic = Traffic::new(&pair, 4);
-        traffic.run(100);
-
-        let (qp, srq) = (qp_info(&pair.a.qp), pair.b.srq.as_ref().unwrap().raw());
-        // SAFETY: the SRQ and its context are alive.
-        let srq = unsafe { qedr_emu_api::srq((*(*srq).context).cmd_fd, (*srq).handle) }.unwrap();
-        let cq = CqRing::of(&pair.a.send_cq).info;
-        let mut addresses = vec![srq.producers];
-        for ring in [qp.sq.unwrap().ring, qp.rq.unwrap().ring, cq.ring, srq.ring] {
-            addresses.extend([ring.address, ring.address + ring.bytes - 1]);
-        }
-        assert_eq!(mapped_in_child(&addresses), [false; 9]);
-        assert_eq!(mapped_in_child(&[addresses.as_ptr() as u64]), [true]);
-        traffic.run(100);
-    });
-}
 
 /// Runs `verbs` in a forked child, which must end in the ordinary way.
 fn in_child(verbs: impl FnOnce()) {
@@ -51,49 +13,102 @@ fn in_child(verbs: impl FnOnce()) {
     unsafe {
         let child = libc::fork();
         if child == 0 {
-            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(verbs));
-            libc::_exit(outcome.is_err().into());
+            libc::alarm(PATIENCE.as_secs() as u32);
+            libc::_exit(catch_unwind(AssertUnwindSafe(verbs)).is_err().into());
         }
         assert_eq!(libc::waitpid(child, &mut status, 0), child);
     }
     assert_eq!(status, 0);
 }
 
+/// Whether the mapping that holds `address` is shared with children.
+fn is_shared(address: u64) -> bool {
+    let holds = |line: &&str| {
+        let mut bounds = line.split(['-', ' ']).map(|hex| u64::from_str_radix(hex, 16).unwrap());
+        (bounds.next().unwrap()..bounds.next().unwrap()).contains(&address)
+    };
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    maps.lines().find(holds).unwrap().split(' ').nth(1).unwrap().ends_with('s')
+}
+
+/// Such a kernel would move the parent's private pages away from the NIC at its next store.
 #[test]
-fn control_verbs_return_in_a_child_and_the_parent_carries_on() {
-    ours().test(|| {
+fn rings_are_shared_pages_on_a_kernel_that_does_not_copy_pinned_ones() {
+    ours().under(["setarch", "--uname-2.6"]).test(|| {
         let pair = Pair::with(Setup::of(Transport::Srq));
-        let (Pair { a, b, .. }, library) = (&pair, library().unwrap());
-        let (mut traffic, srq) = (Traffic::new(&pair, 5), b.srq.as_ref().unwrap());
+        let mut traffic = Traffic::new(&pair, 4);
         traffic.run(100);
-        traffic.post_random(20);
+
+        let (qp, srq) = (qp_info(&pair.a.qp), pair.b.srq.as_ref().unwrap().raw());
+        // SAFETY: the SRQ and its context are alive.
+        let srq = unsafe { qedr_emu_api::srq((*(*srq).context).cmd_fd, (*srq).handle) }.unwrap();
+        let cq = CqRing::of(&pair.a.send_cq).info;
+        let rings = [qp.sq.unwrap().ring, qp.rq.unwrap().ring, cq.ring, srq.ring];
+        assert!(rings.iter().all(|ring| is_shared(ring.address)) && is_shared(srq.producers));
+        assert!(!is_shared(rings.as_ptr() as u64));
+        in_child(|| {});
+        traffic.run(100);
+    });
+}
+
+#[test]
+fn a_child_may_call_control_verbs_and_poll_on_what_it_inherited() {
+    on_both(&[], || {
+        let pair = Pair::with(Setup::of(Transport::Srq));
+        Traffic::new(&pair, 5).run(100);
         in_child(|| {
-            let refused = [
-                code(a.host.pd.create_qp(&QpConfig::rc(&a.send_cq))),
-                code(a.qp.move_to(IBV_QPS_ERR)),
-                code(b.qp.move_to(IBV_QPS_RESET)),
-                code(a.send_cq.resize(10)),
-                code(a.send_cq.arm(false)),
-                code(a.qp.state()),
-                code(srq.modify(ibv_srq_attr::default(), IBV_SRQ_LIMIT)),
-            ];
-            assert_eq!(refused, [libc::EACCES; 7]);
-            // SAFETY: the objects are alive, and the child uses none of them again.
-            let kept = unsafe {
-                [
-                    (library.ibv_destroy_qp)(a.qp.raw()),
-                    (library.ibv_destroy_srq)(srq.raw()),
-                    (library.ibv_destroy_cq)(a.send_cq.raw()),
-                    (library.ibv_dereg_mr)(a.memory.raw()),
-                    (library.ibv_dealloc_pd)(a.host.pd.raw()),
-                ]
-            };
-            assert_eq!(kept, [libc::EACCES; 5]);
-            let _ = (srq.query(), a.host.context.create_cq(1));
-            // SAFETY: the context is open, and this is the child's last use of it.
-            assert_eq!(unsafe { (library.ibv_close_device)(a.host.context.raw()) }, 0);
+            let Pair { a, b, .. } = &pair;
+            let srq = b.srq.as_ref().unwrap();
+            drop(a.host.pd.create_qp(&QpConfig::rc(&a.send_cq)).unwrap());
+            a.send_cq.arm(false).unwrap();
+            assert_eq!(a.send_cq.poll(1).unwrap(), []);
+            assert_eq!(a.qp.state().unwrap(), IBV_QPS_RTS);
+            srq.modify(ibv_srq_attr::default(), IBV_SRQ_LIMIT).and_then(|()| srq.query()).unwrap();
+            b.qp.move_to(IBV_QPS_ERR).and_then(|()| b.qp.move_to(IBV_QPS_RESET)).unwrap();
+            destroy_all(&pair);
         });
-        traffic.finish();
-        traffic.run(100);
+    });
+}
+
+/// Checks the answers that the client's own destructors would ignore.
+fn destroy_all(Pair { a, b, .. }: &Pair) {
+    let library = library().unwrap();
+    for end in [a, b] {
+        // SAFETY: the objects are alive, and the child ends without using them again.
+        unsafe {
+            assert_eq!((library.ibv_destroy_cq)(end.send_cq.raw()), libc::EBUSY);
+            assert_eq!((library.ibv_dealloc_pd)(end.host.pd.raw()), libc::EBUSY);
+            let answers = [
+                (library.ibv_destroy_qp)(end.qp.raw()),
+                end.srq.as_ref().map_or(0, |srq| (library.ibv_destroy_srq)(srq.raw())),
+                (library.ibv_destroy_cq)(end.send_cq.raw()),
+                (library.ibv_destroy_cq)(end.recv_cq.raw()),
+                (library.ibv_dereg_mr)(end.memory.raw()),
+                (library.ibv_dealloc_pd)(end.host.pd.raw()),
+                (library.ibv_close_device)(end.host.context.raw()),
+            ];
+            assert_eq!(answers, [0; 7]);
+        }
+    }
+}
+
+#[test]
+fn a_child_destroys_its_objects_though_its_parents_other_threads_were_using_them() {
+    on_both(&[], || {
+        let pair = Pair::new();
+        let is_done = std::sync::atomic::AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let mut traffic = Traffic::new(&pair, 6);
+                while !is_done.load(std::sync::atomic::Ordering::Relaxed) {
+                    traffic.run(10);
+                }
+            });
+            let forks = catch_unwind(AssertUnwindSafe(|| {
+                (0..20).for_each(|_| in_child(|| destroy_all(&pair)));
+            }));
+            is_done.store(true, std::sync::atomic::Ordering::Relaxed);
+            forks.unwrap();
+        });
     });
 }

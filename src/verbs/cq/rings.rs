@@ -4,7 +4,6 @@
 //! address. So the program gets every ring's events for its one CQ, and acknowledges them there.
 
 use std::ffi::c_int;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_core_sys::kernel::*;
 use rdma_core_sys::provider::{Command, Response};
@@ -13,13 +12,12 @@ use rdma_core_sys::verbs::*;
 use crate::counts::tally::Tally;
 use crate::growth::{KernelCq, Seat};
 use crate::hw::cq_ring::CqRing;
+use crate::kernel::{command, raw};
 use crate::os::error::{Error, Result, require};
 use crate::queue::cq::{CompletionQueue, CqSetup, spare_slots};
 use crate::verbs::context::OpenContext;
-use crate::verbs::kernel::command;
 use crate::verbs::object::Object;
 use crate::verbs::queues::{Cq, RingSettings};
-use crate::verbs::raw_command;
 
 /// Creates a ring that holds `depth`, and gives it to `adopt`. If either fails, the kernel has no
 /// such ring. The header's `handle` and `cqe` are left as they were.
@@ -67,7 +65,7 @@ pub unsafe fn create_ring<R>(
             CqSetup { ring, spare, icid, doorbell, has_channel, stock_doorbells, pollers, tally };
         adopt(KernelCq::new(CompletionQueue::new(setup)?, handle))
     });
-    adopted.or_else(|error| raw_command::destroy_cq(context, handle).and(Err(error)))
+    adopted.or_else(|error| raw::destroy_cq(context.device, handle).and(Err(error)))
 }
 
 /// What a command takes for the CQ of a queue that has `seat`.
@@ -75,16 +73,14 @@ pub fn ring_header(context: OpenContext, seat: &Seat) -> ibv_cq {
     ibv_cq { context: context.raw(), handle: seat.handle, ..Default::default() }
 }
 
-/// Returns when the program has acknowledged the events of all the rings.
-///
-/// # Safety
-/// If this succeeds, nothing uses the CQ afterwards.
-pub unsafe fn destroy_rings(cq: Object<Cq>) -> Result<()> {
+/// Leaves only the first ring, for libibverbs to destroy.
+pub fn destroy_added_rings(cq: Object<Cq>) -> Result<()> {
     let (context, header) = (OpenContext::of(cq), cq.public());
-    require(!cq.rings.has_queues(), Error { errno: libc::EBUSY, reason: "the CQ is in use" })?;
+    // The kernel refuses a ring that is in use, but a CQ must not lose some rings and keep others.
+    let is_in_use = cq.rings.has_grown() && cq.rings.has_queues();
+    require(!is_in_use, Error { errno: libc::EBUSY, reason: "the CQ is in use" })?;
     cq.rings.give_up_added(|ring| {
-        let reported = raw_command::destroy_cq(context, ring.handle)?;
-        cq.events_read.fetch_sub(reported.comp_events_reported, Relaxed);
+        let reported = raw::destroy_cq(context.device, ring.handle)?;
         // libibverbs waits until these counts equal the first ring's alone. They wrap.
         // SAFETY: the header is live, and its mutex guards the counts.
         unsafe {
@@ -97,7 +93,5 @@ pub unsafe fn destroy_rings(cq: Object<Cq>) -> Result<()> {
             libc::pthread_mutex_unlock(&raw mut (*header).mutex);
         }
         Ok(())
-    })?;
-    // SAFETY: the header is live, and has the first ring's handle.
-    unsafe { command!(ibv_cmd_destroy_cq(header)) }
+    })
 }

@@ -2,14 +2,13 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::mem::transmute;
 
 use rdma_core_sys::verbs::*;
 
 use crate::os::error::Error;
 use crate::os::lock::{Guard, Lock, Resumed};
 use crate::queue::cq::{CqState, Output, Single};
-use crate::verbs::object::Object;
+use crate::verbs::object::{Object, set_functions};
 use crate::verbs::outcome::{UNKNOWN_MASK, refused};
 use crate::verbs::queues::Cq;
 
@@ -57,12 +56,6 @@ fn lock<'a>(cq: Object<'a, Cq>) -> &'a Lock<CqState> {
 
 /// Gives a CQ its `ibv_cq_ex` functions.
 pub fn install(cq: &mut ibv_cq_ex) {
-    macro_rules! set {
-        ($($field:ident = $function:expr;)*) => {$(
-            // SAFETY: the function has the field's signature, with our types for the pointers.
-            cq.$field = Some(unsafe { transmute($function as *const ()) });
-        )*};
-    }
     macro_rules! reader {
         ($type:ty, |$wc:ident| $value:expr) => {{
             extern "C" fn read(poll: OpenPoll) -> $type {
@@ -72,23 +65,20 @@ pub fn install(cq: &mut ibv_cq_ex) {
             read
         }};
     }
-    #[allow(clippy::missing_transmute_annotations, unused_unsafe)]
-    {
-        set! {
-            start_poll = start_poll;
-            next_poll = next_poll;
-            end_poll = end_poll;
-            read_opcode = reader!(ibv_wc_opcode, |wc| wc.opcode.get());
-            read_vendor_err = reader!(u32, |_wc| 0);
-            read_byte_len = reader!(u32, |wc| wc.byte_len.get());
-            read_imm_data = reader!(u32, |wc| wc.imm_or_rkey.get());
-            read_qp_num = reader!(u32, |wc| wc.qp_num.get());
-            read_src_qp = reader!(u32, |wc| wc.src_qp.get());
-            read_wc_flags = reader!(u32, |wc| wc.wc_flags.get());
-            read_slid = reader!(u32, |_wc| 0);
-            read_sl = reader!(u8, |_wc| 0);
-            read_dlid_path_bits = reader!(u8, |_wc| 0);
-        }
+    set_functions! { cq:
+        start_poll = start_poll;
+        next_poll = next_poll;
+        end_poll = end_poll;
+        read_opcode = reader!(ibv_wc_opcode, |wc| wc.opcode.get());
+        read_vendor_err = reader!(u32, |_wc| 0);
+        read_byte_len = reader!(u32, |wc| wc.byte_len.get());
+        read_imm_data = reader!(u32, |wc| wc.imm_or_rkey.get());
+        read_qp_num = reader!(u32, |wc| wc.qp_num.get());
+        read_src_qp = reader!(u32, |wc| wc.src_qp.get());
+        read_wc_flags = reader!(u32, |wc| wc.wc_flags.get());
+        read_slid = reader!(u32, |_wc| 0);
+        read_sl = reader!(u8, |_wc| 0);
+        read_dlid_path_bits = reader!(u8, |_wc| 0);
     }
 }
 

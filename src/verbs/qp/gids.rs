@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use rdma_core_sys::verbs::{ibv_ah_attr, ibv_context, ibv_gid, ibv_gid_entry};
 
-use super::commands::PORT;
+use crate::kernel::qp::PORT;
+use crate::kernel::{command, library};
 use crate::os::error::Result;
 use crate::verbs::context::OpenContext;
-use crate::verbs::kernel::{command, library};
 
 type Gid = [u8; 16];
 

@@ -9,22 +9,20 @@
 //! until one has it. Whichever thread is given a claimed number destroys its new QP as it is, which
 //! leaves the number to the claimant, and creates another. It need not wait for the search.
 
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{
     Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard,
 };
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{process, thread};
 
 use rdma_core_sys::verbs::{IBV_QPT_XRC_RECV, ibv_qp};
 
-use super::commands::KernelQp;
 use super::probe::{self, AtReset};
 use super::spare::Spares;
+use crate::kernel::qp::KernelQp;
 use crate::os::error::Result;
-use crate::os::heap::try_box;
 use crate::os::mutex::lock;
+use crate::os::per_process::PerProcess;
 
 /// The number of a QP that the firmware knew is free only once the firmware has reported that it is
 /// done with it, for which `qed` itself allows two seconds.
@@ -34,7 +32,6 @@ const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
 /// What the threads of one process share. The locks are taken in the order of the fields.
 #[derive(Default)]
 struct Numbers {
-    process: u32,
     at_reset: OnceLock<AtReset>,
     /// Shared by those who create XRC targets, and held alone while a target's number is claimed.
     /// A domain lists its targets by number, so a second one with the number would unlist the first.
@@ -68,22 +65,9 @@ impl Claims {
 }
 
 impl Numbers {
-    /// Each process has its own, as a forked child may inherit its parent's locked.
     fn of_this_process() -> Result<&'static Self> {
-        static CURRENT: AtomicPtr<Numbers> = AtomicPtr::new(std::ptr::null_mut());
-        let process = process::id();
-        loop {
-            let current = CURRENT.load(Acquire);
-            // SAFETY: it is NULL, or came from a box that is never freed.
-            if let Some(ours) = unsafe { current.as_ref() }.filter(|it| it.process == process) {
-                return Ok(ours);
-            }
-            let new = Box::into_raw(try_box(Self { process, ..Self::default() })?);
-            if CURRENT.compare_exchange(current, new, AcqRel, Acquire).is_err() {
-                // SAFETY: it came from a box, and no other thread has seen it.
-                drop(unsafe { Box::from_raw(new) });
-            }
-        }
+        static NUMBERS: PerProcess<Numbers> = PerProcess::empty();
+        NUMBERS.get_or_make(|_| Self::default())
     }
 
     fn claims(&self) -> MutexGuard<'_, Claims> {

@@ -1,17 +1,16 @@
 //! QPs that exist only for their numbers. The NIC never hears of them, as they do not reach RTR.
 
-use std::ffi::c_int;
 use std::marker::PhantomData;
 
 use rdma_core_sys::kernel::*;
 use rdma_core_sys::provider::{self, Command, Response};
 use rdma_core_sys::verbs::*;
 
-use super::commands::{KernelQp, Origin};
 use crate::hw::pages::Pages;
+use crate::kernel::qp::{KernelQp, Origin};
+use crate::kernel::{command, open_xrcd};
 use crate::os::error::Result;
 use crate::verbs::domain::Xrcd;
-use crate::verbs::kernel::command;
 use crate::verbs::object::{Blank, Body};
 
 /// Creates spares on the device of one of the program's QPs.
@@ -85,13 +84,8 @@ impl OwnDomain {
         let comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
         let mut unnamed = ibv_xrcd_init_attr { comp_mask, fd: -1, oflags: libc::O_CREAT };
         let (blank, context) = (Blank::<Xrcd>::new()?, qp.origin().context);
-        let (header, size) = (blank.raw_header(), size_of::<provider::Xrcd>() as c_int);
-        let mut command = Command::<ib_uverbs_open_xrcd>::default();
-        let mut response = ib_uverbs_open_xrcd_resp::default();
-        // SAFETY: the context of a live QP is open, and the header is blank and has that size.
-        unsafe {
-            command!(ibv_cmd_open_xrcd(context, header, size, &mut unnamed; command, response))
-        }?;
+        // SAFETY: the context of a live QP is open, and the header is blank.
+        unsafe { open_xrcd(context, blank.raw_header(), &mut unnamed) }?;
         Ok(Self(blank))
     }
 }

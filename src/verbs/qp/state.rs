@@ -16,10 +16,10 @@ use std::time::Instant;
 
 use rdma_core_sys::verbs::*;
 
-use super::commands::{KernelQp, PORT, TO_INIT};
 use super::gids;
 use super::number::{self, Claim};
 use super::probe::AtReset;
+use crate::kernel::qp::{KernelQp, PORT, TO_INIT};
 use crate::os::error::{Error, Result, require};
 
 const TAKEN: Error = Error {

@@ -219,6 +219,36 @@ fn a_child_forked_while_another_thread_reads_the_variables_does_not_wait_for_it(
 }
 
 #[test]
+fn an_exporter_can_read_the_file_whatever_the_umask() {
+    watched(inert(), || {
+        // SAFETY: it takes any mask.
+        unsafe { libc::umask(0o077) };
+        let _opened = Host::open(0);
+        assert_eq!(own_file().metadata().unwrap().mode() & 0o777, 0o644);
+    });
+}
+
+#[test]
+fn a_daemon_that_opened_the_device_before_it_detached_counts_in_a_file_of_its_own() {
+    watched(inert(), || {
+        let hosts = Host::both();
+        let inherited = Pair::between(&hosts, Setup::default());
+        let daemon = fork(|| {
+            env::set_current_dir("/").unwrap();
+            // SAFETY: the child has one thread.
+            unsafe { env::remove_var(VARIABLE) };
+            send_by_edpm(&inherited);
+            send_by_edpm(&Pair::between(&hosts, Setup::default()));
+        });
+        let mut status = -1;
+        // SAFETY: the status has room.
+        unsafe { libc::waitpid(daemon as i32, &mut status, 0) };
+        let edpm = [this_process(), process_with(daemon)].map(|it| it["edpm"].clone());
+        assert_eq!((status, edpm), (0, [json!(0), json!(1)]));
+    });
+}
+
+#[test]
 fn a_setuid_program_ignores_the_variable() {
     let (outcome, directory) = watched_in(inert(), || {
         // A real setuid program would not load the emulator, so this sets the kernel's mark of one.

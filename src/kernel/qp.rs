@@ -7,9 +7,8 @@ use rdma_core_sys::kernel::{ib_uverbs_modify_qp, ib_uverbs_query_qp};
 use rdma_core_sys::provider::Command;
 use rdma_core_sys::verbs::*;
 
+use crate::kernel::command;
 use crate::os::error::Result;
-use crate::verbs::kernel::command;
-use crate::verbs::object::{Body, Object};
 
 /// A FastLinQ device has one port.
 pub const PORT: u8 = 1;
@@ -30,10 +29,6 @@ pub struct Origin {
 }
 
 impl<'a> KernelQp<'a> {
-    pub fn of(qp: Object<'a, impl Body<Public = ibv_qp>>) -> Self {
-        Self(qp.public(), PhantomData)
-    }
-
     /// # Safety
     /// A command has created or opened a QP in `header`, and both last for `'a`.
     pub unsafe fn from_raw(header: *mut ibv_qp) -> Self {
