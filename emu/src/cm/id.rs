@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use nix::sys::timerfd::TimerFd;
 
 use super::event::{ChannelKey, Event, Handle, Kind};
-use super::link::{Claim, Link, Manner, Offer, Port, nic_exists};
+use super::link::{Claim, Link, Manner, Offer, Port, interface_exists, nic_exists};
 use crate::process::complain;
 
 /// The addresses of this host's NICs. There is at least one.
@@ -162,11 +162,14 @@ impl Id {
         Err(Errno::EADDRNOTAVAIL)
     }
 
+    /// Linux gives ENODEV for the address of an interface with no RDMA, and EADDRNOTAVAIL for one of
+    /// another host. Here a loopback address of no NIC of ours stands for another host's.
     pub fn bind(&mut self, mut address: SocketAddr) -> Result<()> {
         self.require(State::Idle)?;
         let nic = self.own_nic(address.ip());
         if nic.is_none() && !means_this_host(address.ip()) {
-            return Err(Errno::ENODEV);
+            let is_local = !address.ip().is_loopback() && interface_exists(address.ip());
+            return Err(if is_local { Errno::ENODEV } else { Errno::EADDRNOTAVAIL });
         }
         self.claims = match address.port() {
             0 => self.claim_free_port(&mut address)?,

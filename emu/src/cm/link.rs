@@ -3,14 +3,16 @@
 //! A port is a socket named after the NIC's address and the port's number. So the kernel keeps
 //! ports unique among the processes of one NIC, frees a dead process's ports and tells its peers.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixDatagram, UnixListener};
 
 use nix::Result;
 use nix::errno::Errno;
-use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, UnixAddr};
+use nix::sys::socket::{
+    self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, SockaddrStorage, UnixAddr,
+};
 use qedr_emu_api::config::claim_name;
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +23,14 @@ const LONGEST_MESSAGE: usize = 2048;
 /// Whether some run has a NIC at `address`. Nothing is sent to find out.
 pub fn nic_exists(address: Ipv4Addr) -> bool {
     is_held(&claim_name(address))
+}
+
+/// Whether one of the real host's interfaces has `ip`. The socket never listens or connects.
+pub fn interface_exists(ip: IpAddr) -> bool {
+    let family = if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+    let address = SockaddrStorage::from(SocketAddr::new(ip, 0));
+    socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)
+        .is_ok_and(|probe| socket::bind(probe.as_raw_fd(), &address).is_ok())
 }
 
 /// Whether some process has a datagram socket of that name.

@@ -11,6 +11,7 @@ use super::id::{Id, State};
 
 const PORT: u8 = 1;
 const MTU: u32 = IBV_MTU_4096;
+const IPV4_ROCE_V2_GID: u8 = 3;
 const HOP_LIMIT: u8 = 64;
 /// Exponents of 4.096 µs. The timeout allows for a packet's way there and back.
 const PACKET_LIFETIME: u8 = 16;
@@ -88,6 +89,7 @@ impl Id {
 
     fn receive_attr(&self, attr: &mut ib_uverbs_qp_attr) -> u32 {
         attr.ah_attr.grh.dgid = self.peer_gid();
+        attr.ah_attr.grh.sgid_index = IPV4_ROCE_V2_GID;
         attr.ah_attr.grh.hop_limit = HOP_LIMIT;
         attr.ah_attr.grh.traffic_class = self.options.tos;
         attr.ah_attr.is_global = 1;

@@ -56,6 +56,11 @@ impl Node for EventFile {
         }
     }
 
+    /// Linux opens an event file for reading only.
+    fn write(&self, _bytes: &[u8]) -> Result<usize> {
+        Err(Errno::EBADF)
+    }
+
     /// The child has a copy of the queue, so its descriptor must follow that and not the parent's.
     fn forked(&self, descriptors: &[RawFd]) {
         if self.ready.renew(descriptors).is_ok() {

@@ -247,7 +247,7 @@ static void mistakes(void)
 	struct rdma_conn_param too_long = { .private_data = (char[57]){ 0 }, .private_data_len = 57 };
 
 	CHECK(rdma_bind_addr(id, server_address) == -1 && errno == EADDRINUSE);
-	CHECK(rdma_bind_addr(id, vacant_address) == -1 && errno == ENODEV);
+	CHECK(rdma_bind_addr(id, vacant_address) == -1 && errno == EADDRNOTAVAIL);
 	OK(rdma_destroy_id(listener));
 	OK(rdma_bind_addr(id, server_address));
 

@@ -1,6 +1,7 @@
 /*
  * Tries every control verb at its edges, and prints what it gets. It prints no address, key or
  * other number that the machine may choose, so every host of qedr0 and qedr1 should print the same.
+ * Its arguments, if any, name the groups of trials to run.
  */
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -391,11 +392,28 @@ static void inherited(void)
 	}
 }
 
-/* In a process of its own, which a provider may crash. */
-static void run(const char *name, void (*group)(void))
+static void xrc_sender(void)
 {
-	int status;
+	struct ibv_qp_init_attr wanted = small_qp();
+	struct ibv_qp *qp;
 
+	wanted.qp_type = IBV_QPT_XRC_SEND;
+	CHECK((qp = ibv_create_qp(pd, &wanted)));
+	EACH(int, state, IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPS_ERR, IBV_QPS_RESET) {
+		printf("an XRC sender to state %d: %d ", *state, move(qp, *state - 1, *state, IPV4));
+		show_qp(qp, IPV4);
+	}
+}
+
+/* In a process of its own, which a provider may crash. With no names given, every group runs. */
+static void run(const char *name, void (*group)(void), char **names)
+{
+	int status, is_named = !*names;
+
+	while (*names)
+		is_named |= !strcmp(*names++, name);
+	if (!is_named)
+		return;
 	printf("== %s\n", name);
 	if (!fork()) {
 		CHECK((context = open_device("qedr0")) && (peer = open_device("qedr1")));
@@ -407,15 +425,16 @@ static void run(const char *name, void (*group)(void))
 	printf("== %s ended with %d\n", name, WIFSIGNALED(status) ? -WTERMSIG(status) : WEXITSTATUS(status));
 }
 
-int main(void)
+int main(int argc __attribute__((unused)), char **argv)
 {
 	setvbuf(stdout, NULL, _IOLBF, 0);
 	OK(setrlimit(RLIMIT_CORE, &(struct rlimit){}));
-#define RUN(group) run(#group, group)
+#define RUN(group) run(#group, group, argv + 1)
 	RUN(first_numbers);
 	RUN(device), RUN(ports), RUN(regions), RUN(cqs), RUN(qps), RUN(transitions), RUN(masks);
 	RUN(values), RUN(queries), RUN(numbers), RUN(srqs), RUN(xrc), RUN(handles), RUN(absent);
-	RUN(memlock), RUN(inherited), RUN(completion_events), RUN(async_events);
-	RUN(answers_after_events), RUN(ports_of_ids), RUN(mistakes_with_ids), RUN(connection_events);
+	RUN(memlock), RUN(inherited), RUN(xrc_sender), RUN(completion_events), RUN(second_arming);
+	RUN(waits_for_events), RUN(async_events), RUN(answers_after_events), RUN(ports_of_ids);
+	RUN(mistakes_with_ids), RUN(connection_events), RUN(connections), RUN(refused_connections);
 	return 0;
 }

@@ -12,12 +12,16 @@
 /* For a verb that returns its error, and for one that returns an object. */
 #define SHOW(call) printf("%s: %d\n", #call, (int)(call))
 #define MADE(call) (errno = 0, made(#call, call))
+/* For a call that returns -1 and sets errno. */
+#define TRIED(call) printf("%s: %d\n", #call, (call) < 0 ? errno : 0)
 #define FIELD(value) printf(" %s=%lld", strrchr(#value, '.') + 1, (long long)(value))
 
 enum {
 	PAGE = 4096,
 	LINK_LOCAL = 1,
 	IPV4 = 3,
+	PORT = 7000,
+	WAIT_MS = 20000,
 	REMOTE = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC,
 };
 
@@ -42,7 +46,15 @@ void qps(void), transitions(void), masks(void), values(void), queries(void), num
 
 struct ibv_qp *looped_qp(struct ibv_qp_init_attr wanted);
 void send_nothing(struct ibv_qp *qp);
+void show_file(const char *what, int file);
 void show_wake_ups(const char *what, int file, void (*raise_event)(void));
-void completion_events(void), async_events(void), answers_after_events(void);
+void completion_events(void), second_arming(void), waits_for_events(void);
+void async_events(void), answers_after_events(void);
 
+/* NEAR is qedr0's address, and FAR is qedr1's. */
+enum place { WILDCARD, LOCALHOST, NEAR, FAR, IPV6_WILDCARD, PLACES };
+/* It lasts until the next call. */
+struct sockaddr *address(enum place place, uint16_t port);
 void ports_of_ids(void), mistakes_with_ids(void), connection_events(void);
+
+void connections(void), refused_connections(void);

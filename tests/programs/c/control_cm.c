@@ -6,17 +6,11 @@
 
 #include "control.h"
 
-/* For a call that returns -1 and sets errno. */
-#define TRIED(call) printf("%s: %d\n", #call, (call) ? errno : 0)
-
-enum { PORT = 7000, WAIT_MS = 20000 };
-enum place { WILDCARD, LOCALHOST, NEAR, FAR, IPV6_WILDCARD, PLACES };
 enum habit { PLAIN, REUSING, LISTENING, REUSING_AND_LISTENING, HABITS };
 
 static struct rdma_event_channel *channel;
 
-/* It lasts until the next call. */
-static struct sockaddr *address(enum place place, uint16_t port)
+struct sockaddr *address(enum place place, uint16_t port)
 {
 	static union { struct sockaddr any; struct sockaddr_in v4; struct sockaddr_in6 v6; } result;
 	union ibv_gid gid;
@@ -31,6 +25,15 @@ static struct sockaddr *address(enum place place, uint16_t port)
 		memcpy(&result.v4.sin_addr, gid.raw + 12, 4);
 	}
 	return &result.any;
+}
+
+/* It is only bound to, so nothing is sent there. */
+static struct sockaddr *nobodys_address(void)
+{
+	struct sockaddr *result = address(WILDCARD, PORT);
+
+	((struct sockaddr_in *)result)->sin_addr.s_addr = inet_addr("198.51.100.1");
+	return result;
 }
 
 static struct rdma_cm_id *new_id(void)
@@ -83,6 +86,7 @@ void mistakes_with_ids(void)
 	TRIED(rdma_notify(id, IBV_EVENT_COMM_EST));
 	TRIED(rdma_reject(id, NULL, 0));
 	TRIED(rdma_bind_addr(id, &(struct sockaddr){ .sa_family = AF_UNIX }));
+	TRIED(rdma_bind_addr(id, nobodys_address()));
 	TRIED(set(id, RDMA_OPTION_ID_TOS, 0));
 	TRIED(set(id, 99, 0));
 	TRIED(rdma_bind_addr(id, address(NEAR, PORT)));
@@ -113,5 +117,6 @@ static void resolve_address(void)
 void connection_events(void)
 {
 	new_id();
+	show_file("a connection channel", channel->fd);
 	show_wake_ups("connection events", channel->fd, resolve_address);
 }

@@ -1,10 +1,15 @@
 /* The part of control.c that raises events, and waits for them as an event loop does. */
+#include <fcntl.h>
 #include <poll.h>
+#include <signal.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/time.h>
+#include <unistd.h>
 
 #include "control.h"
 
-enum { EVENTS = 5, WAIT_MS = 20000 };
+enum { EVENTS = 5 };
 
 static struct ibv_qp *sender;
 
@@ -43,6 +48,20 @@ void show_wake_ups(const char *what, int file, void (*raise_event)(void))
 	       level.revents);
 }
 
+/* What a runtime may ask of a descriptor that it is given. No event must be waiting. */
+void show_file(const char *what, int file)
+{
+	char bytes[16] = {};
+
+	printf("%s: close-on-exec %d, non-blocking %d\n", what, fcntl(file, F_GETFD),
+	       !!(fcntl(file, F_GETFL) & O_NONBLOCK));
+	TRIED(ioctl(file, FIONBIO, &(int){ 1 }));
+	TRIED(read(file, bytes, sizeof(bytes)));
+	TRIED(write(file, bytes, 1));
+	TRIED(lseek(file, 0, SEEK_SET));
+	TRIED(ioctl(file, FIONBIO, &(int){ 0 }));
+}
+
 static int is_readable(int file)
 {
 	return poll(&(struct pollfd){ .fd = file, .events = POLLIN }, 1, 0);
@@ -60,11 +79,74 @@ void completion_events(void)
 
 	CHECK(channel && (cq = ibv_create_cq(context, 16, NULL, channel, 0)));
 	sender = looped_qp(small_qp());
+	show_file("a completion channel", channel->fd);
 	show_wake_ups("completion events", channel->fd, fire_cq);
+	TRIED(read(channel->fd, &(char){ 0 }, 1));
 	/* Destroying a CQ withdraws its unread events. */
 	OK(ibv_destroy_qp(sender));
 	OK(ibv_destroy_cq(cq));
 	SHOW(is_readable(channel->fd));
+}
+
+static struct ibv_cq *next_to_fire(struct ibv_comp_channel *channel)
+{
+	struct ibv_cq *fired;
+	void *cq_context;
+
+	OK(ibv_get_cq_event(channel, &fired, &cq_context));
+	return fired;
+}
+
+/* Arms a CQ again over a CQE that has had its event. Another CQ's event then ends the wait. */
+void second_arming(void)
+{
+	struct ibv_send_wr read = { .opcode = IBV_WR_RDMA_READ, .send_flags = IBV_SEND_SIGNALED }, *bad;
+	struct ibv_comp_channel *channel = ibv_create_comp_channel(context);
+	struct ibv_cq *unpolled;
+
+	CHECK(channel && (cq = unpolled = ibv_create_cq(context, 16, NULL, channel, 0)));
+	sender = looped_qp(small_qp());
+	OK(ibv_req_notify_cq(unpolled, 0));
+	OK(ibv_post_send(sender, &read, &bad));
+	CHECK(next_to_fire(channel) == unpolled);
+	OK(ibv_req_notify_cq(unpolled, 0));
+
+	CHECK((cq = ibv_create_cq(context, 16, NULL, channel, 0)));
+	sender = looped_qp(small_qp());
+	fire_cq();
+	printf("the second arming fired: %d\n", next_to_fire(channel) == unpolled);
+}
+
+static void ignore(int signal)
+{
+	(void)signal;
+}
+
+/* A wait ends at a signal, and a channel with O_ASYNC sends SIGIO for each event. */
+void waits_for_events(void)
+{
+	struct ibv_comp_channel *channel = ibv_create_comp_channel(context);
+	struct itimerval often = { .it_interval.tv_usec = 20000, .it_value.tv_usec = 20000 };
+	struct ibv_async_event event;
+	void *cq_context;
+	sigset_t io;
+
+	CHECK(channel && (cq = ibv_create_cq(context, 16, NULL, channel, 0)));
+	sender = looped_qp(small_qp());
+	OK(sigaction(SIGALRM, &(struct sigaction){ .sa_handler = ignore }, NULL));
+	OK(setitimer(ITIMER_REAL, &often, NULL));
+	TRIED(ibv_get_cq_event(channel, &cq, &cq_context));
+	TRIED(ibv_get_async_event(context, &event));
+	OK(setitimer(ITIMER_REAL, &(struct itimerval){}, NULL));
+
+	sigemptyset(&io), sigaddset(&io, SIGIO);
+	OK(sigprocmask(SIG_BLOCK, &io, NULL));
+	OK(fcntl(channel->fd, F_SETOWN, getpid()));
+	OK(fcntl(channel->fd, F_SETFL, O_ASYNC));
+	for (int i = 0; i < 2; i++) {
+		fire_cq();
+		SHOW(sigtimedwait(&io, NULL, &(struct timespec){ .tv_sec = WAIT_MS / 1000 }));
+	}
 }
 
 static struct ibv_qp *drained_qp(void)
@@ -92,6 +174,7 @@ static void show_async_event(void)
 
 void async_events(void)
 {
+	show_file("a context's event file", context->async_fd);
 	show_wake_ups("asynchronous events", context->async_fd, drain_qp);
 	for (int i = 0; i < EVENTS; i++)
 		show_async_event(), SHOW(is_readable(context->async_fd));
