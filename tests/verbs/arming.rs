@@ -10,6 +10,11 @@ fn assert_no_event(pair: &Pair) {
     assert_eq!(pair.a.channel.event(A_MOMENT / 25).unwrap(), None);
 }
 
+/// Reads the event that a NIC may raise at once, when its CQ is armed again over an unpolled CQE.
+fn has_spare_event(pair: &Pair) -> bool {
+    pair.a.channel.event(std::time::Duration::ZERO).unwrap().is_some()
+}
+
 /// Has the peer send a message, and waits for its CQE without polling.
 fn receive(pair: &Pair, ring: &mut CqRing, flags: u32) {
     pair.a.post_recv(&pair.a.receives([0])).unwrap();
@@ -29,7 +34,7 @@ fn pair_with_one_cq() -> (Pair, CqRing) {
 
 #[test]
 fn a_loop_that_armed_twice_for_each_event_leaves_its_cq_unarmed() {
-    ours().test(|| {
+    ours().test_wake_ups(|| {
         let pair = Pair::new();
         let a = &pair.a;
         a.send_cq.arm(false).unwrap();
@@ -42,6 +47,7 @@ fn a_loop_that_armed_twice_for_each_event_leaves_its_cq_unarmed() {
             }
         }
         take(&a.send_cq, 1);
+        while has_spare_event(&pair) {}
         for id in 1..=100 {
             a.qp.post_send(&[pair.write(id).inline()]).unwrap();
             take(&a.send_cq, 1);
@@ -52,7 +58,7 @@ fn a_loop_that_armed_twice_for_each_event_leaves_its_cq_unarmed() {
 
 #[test]
 fn a_completion_raises_its_event_though_an_added_signal_used_the_first_arming() {
-    ours().test(|| {
+    ours().test_wake_ups(|| {
         let pair = Pair::for_many();
         let channel = pair.a.host.context.create_channel().unwrap();
         let cq = pair.a.host.context.create_cq_on(256, Some(&channel)).unwrap();
@@ -74,7 +80,7 @@ fn a_completion_raises_its_event_though_an_added_signal_used_the_first_arming() 
 
 #[test]
 fn no_signal_is_added_after_an_arming_that_an_earlier_event_follows() {
-    ours().test(|| {
+    ours().test_wake_ups(|| {
         for first_is_solicited in [false, true] {
             let (pair, mut ring) = pair_with_one_cq();
             let a = &pair.a;
@@ -83,6 +89,9 @@ fn no_signal_is_added_after_an_arming_that_an_earlier_event_follows() {
             a.send_cq.arm(false).unwrap();
             await_event(&pair);
             take(&a.send_cq, 1);
+            if has_spare_event(&pair) {
+                a.send_cq.arm(false).unwrap();
+            }
             a.qp.post_send(&[pair.write(1).inline().unsignalled()]).unwrap();
             assert_no_event(&pair);
             a.qp.post_send(&[pair.write(2)]).unwrap();
@@ -94,7 +103,7 @@ fn no_signal_is_added_after_an_arming_that_an_earlier_event_follows() {
 
 #[test]
 fn a_dropped_arming_survives_the_late_reading_of_an_earlier_event() {
-    ours().flags(["--drop-doorbells", "0.3"]).test(|| {
+    ours().flags(["--drop-doorbells", "0.3"]).test_wake_ups(|| {
         for solicited_only in [false, true] {
             let (pair, mut ring) = pair_with_one_cq();
             let cq = &pair.a.send_cq;
@@ -114,7 +123,7 @@ fn a_dropped_arming_survives_the_late_reading_of_an_earlier_event() {
 
 #[test]
 fn a_dropped_arming_survives_a_narrower_one() {
-    ours().flags(["--drop-doorbells", "0.3"]).test(|| {
+    ours().flags(["--drop-doorbells", "0.3"]).test_wake_ups(|| {
         let (pair, mut ring) = pair_with_one_cq();
         let cq = &pair.a.send_cq;
         for _ in 0..40 {
@@ -128,7 +137,7 @@ fn a_dropped_arming_survives_a_narrower_one() {
 
 #[test]
 fn a_dropped_arming_finds_a_solicited_cqe_that_a_control_verb_set_aside() {
-    ours().flags(["--drop-doorbells", "0.3"]).test(|| {
+    ours().flags(["--drop-doorbells", "0.3"]).test_wake_ups(|| {
         for _ in 0..30 {
             let (pair, mut ring) = pair_with_one_cq();
             let (a, b) = (&pair.a, &pair.b);

@@ -4,7 +4,7 @@ use crate::support::*;
 
 #[test]
 fn arming_gives_one_event() {
-    on_both(&[], || {
+    wake_ups_on_both(|| {
         let pair = Pair::new();
         let a = &pair.a;
         for id in 0..3 {
@@ -21,7 +21,7 @@ fn arming_gives_one_event() {
 
 #[test]
 fn solicited_arming_wakes_for_solicited_messages_and_errors_only() {
-    on_both(&[], || {
+    wake_ups_on_both(|| {
         let Pair { a, b, .. } = Pair::new();
         let woken = Some(b.recv_cq.raw());
         b.post_recv(&b.receives(0..5)).unwrap();

@@ -81,7 +81,7 @@ fn another_handle_connects_an_xrc_target_whatever_its_access() {
 
 #[test]
 fn a_destroyed_qps_added_signal_does_not_use_up_an_arming() {
-    ours().test(|| {
+    ours().test_wake_ups(|| {
         let pair = Pair::for_many();
         let channel = pair.a.host.context.create_channel().unwrap();
         let cq = pair.a.host.context.create_cq_on(256, Some(&channel)).unwrap();

@@ -48,7 +48,7 @@ impl Sleeper {
 
 #[test]
 fn a_new_cqs_first_event_comes_with_the_completion() {
-    on_both(&[], || {
+    wake_ups_on_both(|| {
         for flags in [IBV_SEND_INLINE, 0] {
             let sleeper = Sleeper::new();
             let first = SendWr { flags, ..sleeper.pair.inline_send(1) };
@@ -60,7 +60,7 @@ fn a_new_cqs_first_event_comes_with_the_completion() {
 
 #[test]
 fn a_program_that_has_slept_once_is_not_woken_in_vain_after_a_busy_spell() {
-    on_both(&[], || {
+    wake_ups_on_both(|| {
         let sleeper = Sleeper::new();
         let (pair, connection) = (&sleeper.pair, sleeper.connect());
         sleeper.cq.arm(false).unwrap();
@@ -76,7 +76,7 @@ fn a_program_that_has_slept_once_is_not_woken_in_vain_after_a_busy_spell() {
 
 #[test]
 fn a_server_that_tells_64_clients_wakes_once_for_each_message() {
-    on_both(&[], || {
+    wake_ups_on_both(|| {
         let sleeper = Sleeper::new();
         let (pair, cq) = (&sleeper.pair, &sleeper.cq);
         let clients = [(); 64].map(|()| sleeper.connect());
@@ -100,7 +100,7 @@ fn a_server_that_tells_64_clients_wakes_once_for_each_message() {
 /// The one way for an added signal to show: it was under way when the CQ was first armed.
 #[test]
 fn a_completion_raises_an_event_after_an_added_signal_raised_an_empty_one() {
-    ours().test(|| {
+    ours().test_wake_ups(|| {
         let sleeper = Sleeper::new();
         let (pair, clients) = (&sleeper.pair, [(); 2].map(|()| sleeper.connect()));
         for Connection { near, .. } in &clients {
@@ -122,7 +122,7 @@ fn a_completion_raises_an_event_after_an_added_signal_raised_an_empty_one() {
 
 #[test]
 fn a_completion_raises_an_event_after_a_reset_flushed_another_qp() {
-    ours().test(|| {
+    ours().test_wake_ups(|| {
         let sleeper = Sleeper::new();
         let (pair, [kept, reset]) = (&sleeper.pair, [(); 2].map(|()| sleeper.connect()));
         reset.near.post_recv(&pair.a.receives([1])).unwrap();

@@ -5,7 +5,7 @@ use crate::support::*;
 #[test]
 fn a_program_that_arms_once_and_reads_no_event_gets_bursts_and_seldom_rings() {
     const MESSAGES: u64 = 2048;
-    uncounted(ours()).test(|| {
+    uncounted(ours()).test_wake_ups(|| {
         for has_two_cqs in [false, true] {
             let pair = Pair::for_many();
             let channel = pair.a.host.context.create_channel().unwrap();
@@ -182,7 +182,7 @@ fn assert_no_wake_up_is_lost(lateness: Lateness) {
 #[test]
 fn no_wake_up_is_lost() {
     for emulated in [uncounted(ours()), like_stock(), on(Provider::Stock)] {
-        emulated.test(|| assert_no_wake_up_is_lost(Lateness::AfterNextCause));
+        emulated.test_wake_ups(|| assert_no_wake_up_is_lost(Lateness::AfterNextCause));
     }
 }
 
@@ -192,10 +192,10 @@ fn dropping_doorbells() -> Emulated {
 
 #[test]
 fn no_wake_up_is_lost_when_doorbells_are_dropped() {
-    dropping_doorbells().test(|| assert_no_wake_up_is_lost(Lateness::BeforeArmingAgain));
+    dropping_doorbells().test_wake_ups(|| assert_no_wake_up_is_lost(Lateness::BeforeArmingAgain));
 }
 
 #[test]
 fn no_wake_up_is_lost_when_doorbells_are_dropped_and_events_are_read_late() {
-    dropping_doorbells().test(|| assert_no_wake_up_is_lost(Lateness::BeforeNextCause));
+    dropping_doorbells().test_wake_ups(|| assert_no_wake_up_is_lost(Lateness::BeforeNextCause));
 }

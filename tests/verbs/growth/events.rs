@@ -26,7 +26,7 @@ impl Grower {
 #[test]
 fn an_arming_gives_an_event_for_a_completion_in_any_ring() {
     for flags in [&[][..], &["--drop-doorbells", "0.2"]] {
-        ours().flags(flags).test(|| {
+        ours().flags(flags).test_wake_ups(|| {
             let grower = Grower::with_three_rings(false);
             for qp in [0, 1, 2, 2, 1, 1, 0, 0, 2].repeat(3) {
                 grower.read_spare_events();
@@ -41,7 +41,7 @@ fn an_arming_gives_an_event_for_a_completion_in_any_ring() {
 
 #[test]
 fn a_cq_that_is_not_armed_gives_no_event_and_one_completion_gives_one() {
-    ours().test(|| {
+    ours().test_wake_ups(|| {
         let grower = Grower::with_three_rings(false);
         grower.assert_every_qp_works();
         grower.cq.arm(false).unwrap();
@@ -56,7 +56,7 @@ fn a_cq_that_is_not_armed_gives_no_event_and_one_completion_gives_one() {
 
 #[test]
 fn an_arming_covers_a_ring_that_is_added_later() {
-    ours().test(|| {
+    ours().test_wake_ups(|| {
         for solicited_only in [false, true] {
             let mut grower = Grower::new(STEP, false);
             grower.add_qp(STEP);
@@ -78,7 +78,7 @@ fn an_arming_covers_a_ring_that_is_added_later() {
 
 #[test]
 fn an_arming_that_races_the_growth_covers_the_new_ring() {
-    uncounted(ours()).test(|| {
+    uncounted(ours()).test_wake_ups(|| {
         let pair = Pair::for_many();
         let context = &pair.a.host.context;
         for_each_hold(3, |hold| {
@@ -94,7 +94,7 @@ fn an_arming_that_races_the_growth_covers_the_new_ring() {
 
 #[test]
 fn a_sleeper_gets_no_added_signal_in_any_ring() {
-    ours().test(|| {
+    ours().test_wake_ups(|| {
         let mut grower = Grower::new(STEP, false);
         grower.add_qp(STEP);
         grower.cq.arm(false).unwrap();
@@ -113,7 +113,7 @@ fn a_sleeper_gets_no_added_signal_in_any_ring() {
 
 #[test]
 fn destruction_waits_for_the_acknowledgement_of_any_rings_event() {
-    ours().test(|| {
+    ours().test_wake_ups(|| {
         let verbs = library().unwrap();
         for unacknowledged in 0..3 {
             let grower = Grower::with_three_rings(false);

@@ -1,6 +1,7 @@
 //! What the tests share: connected QPs, checked traffic, and the NIC's side of a CQ.
 
 mod allocator;
+mod armings;
 mod failure;
 mod holding;
 mod open_poll;
@@ -11,6 +12,7 @@ use std::io;
 use std::time::Duration;
 
 pub use allocator::{allocations, fail_allocation};
+pub use armings::{WakeUps, wake_ups_on_both};
 pub use failure::Failure;
 pub use holding::{Activity, Hold, Watched, at_each_instruction, for_each_hold};
 pub use open_poll::OpenPoll;
