@@ -1,7 +1,9 @@
 //! `qedr-rs doctor`.
 
 mod configuration;
+mod hints;
 mod probe;
+mod processes;
 mod stacks;
 
 use std::fmt::{self, Display};
@@ -13,6 +15,8 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use qedr_emu_api::config::{Device, Faults, Quirks};
 use serde::Serialize;
 
+use self::hints::Hint;
+use self::processes::Process;
 use self::stacks::Stack;
 use crate::driver_files::DriverFiles;
 use crate::libibverbs::Libibverbs;
@@ -23,7 +27,7 @@ use crate::nic::{self, Nic, Protocol};
 use crate::process::{Ending, Interrupted, Supervisor};
 use crate::provider::Provider;
 use crate::session::Session;
-use crate::{emulation, helper, output, settings};
+use crate::{access, emulation, helper, output, settings};
 
 /// Above the defaults of 64 KiB and 8 MiB, which RDMA programs soon exhaust.
 const ENOUGH_MEMLOCK: u64 = 64 << 20;
@@ -60,12 +64,16 @@ struct Findings {
     version: &'static str,
     libibverbs: Option<Libibverbs>,
     enabled: bool,
+    #[serde(skip)]
+    enabled_directory: Option<PathBuf>,
     /// `None` is unlimited.
     memlock_bytes: Option<u64>,
     emulated: bool,
     devices: Vec<Nic>,
     middleware: Vec<Stack>,
+    processes: Vec<Process>,
     problems: Vec<Problem>,
+    hints: Vec<Hint>,
 }
 
 #[derive(Serialize)]
@@ -89,11 +97,14 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
         version: env!("CARGO_PKG_VERSION"),
         libibverbs: None,
         enabled: false,
+        enabled_directory: None,
         memlock_bytes: (memlock != RLIM_INFINITY).then_some(memlock),
         emulated: nic::is_emulated(),
         devices: nic::survey(),
         middleware: Vec::new(),
+        processes: Vec::new(),
         problems: Vec::new(),
+        hints: Vec::new(),
     };
     findings.check_devices();
     findings.check_memlock();
@@ -113,6 +124,8 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
             "Install the package libibverbs1 (Debian, Ubuntu) or libibverbs (RHEL).",
         ),
     }
+    findings.processes = processes::using(&findings.devices, findings.enabled_directory.as_deref());
+    findings.hints = hints::about(&findings.devices, &findings.processes);
     if arguments.json {
         output::print(format_args!("{}\n", serde_json::to_string_pretty(&findings)?))?;
     } else {
@@ -189,7 +202,7 @@ impl Findings {
     }
 
     fn check_memlock(&mut self) {
-        let applies = !self.emulated && !nix::unistd::geteuid().is_root();
+        let applies = !self.emulated && !access::is_root();
         if let Some(bytes) = self.memlock_bytes.filter(|&bytes| applies && bytes < ENOUGH_MEMLOCK) {
             self.note(
                 "low_memlock",
@@ -248,6 +261,7 @@ impl Findings {
             return Ok(());
         };
         self.enabled = true;
+        self.enabled_directory = Some(directory.canonicalize().unwrap_or(directory.clone()));
         let enabled: PathBuf = directory.join(PROVIDER.file_name);
         if fs::read(&enabled).ok().as_deref() != PROVIDER.contents().ok().as_deref() {
             let problem = format!("the enabled {} is not this command's build", enabled.display());
@@ -333,12 +347,26 @@ impl Display for Findings {
             for (name, fact) in [("EDPM", nic.edpm), ("LDPM", nic.ldpm), ("atomics", nic.atomics)] {
                 writeln!(out, "  {name:<10} {}", either(fact, "available", "not available"))?;
             }
+            if let Some(shortcuts) = nic.shortcuts {
+                let state = if shortcuts.on { "on" } else { "off" };
+                writeln!(out, "  shortcuts  {state} with qedr-rs, because {}", shortcuts.reason)?;
+            }
         }
+
+        if !self.devices.is_empty() {
+            let whose = if access::is_root() { "" } else { " (yours only; root sees all)" };
+            let none = if self.processes.is_empty() { " none" } else { "" };
+            writeln!(out, "\nProcesses that use a FastLinQ{whose}:{none}")?;
+        }
+        self.processes.iter().try_for_each(|process| process.describe(out))?;
 
         for stack in &self.middleware {
             stack.describe(out)?;
         }
 
+        for Hint { hint, remedy, .. } in &self.hints {
+            writeln!(out, "\nHint: {hint}.\n  {remedy}")?;
+        }
         if self.problems.is_empty() {
             writeln!(out, "\nNo problem found.")?;
         }

@@ -1,18 +1,23 @@
 //! The emulated NICs of one run: their flags, their addresses and what they counted.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::net::{Ipv4Addr, UdpSocket};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::{OpenOptionsExt, symlink};
-use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::path::{self, Path, PathBuf};
+mod log;
 
-use anyhow::{Context, Result, bail};
+use std::fs;
+use std::io::{self, Read};
+use std::net::{Ipv4Addr, UdpSocket};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::symlink;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
 use qedr_emu_api::config::{self, Config, Device, Faults, MAX_NICS, Quirks, ROCE_PORT};
 use qedr_emu_api::{Counters, Stats, TALLY_SLOTS, sysfs};
 
+use self::log::Log;
 use crate::provider::Provider;
+use crate::{counts, output};
 
 #[derive(clap::Args, Default)]
 #[group(skip)]
@@ -28,11 +33,11 @@ pub struct Options {
     #[arg(value_parser = clap::value_parser!(u8).range(1..=MAX_NICS as i64))]
     pub nics: Option<u8>,
 
-    /// Write the NICs' packets to FILE, for Wireshark
+    /// Write the NICs' packets to FILE, for Wireshark; - is standard output
     #[arg(long, value_name = "FILE", requires = "emulate")]
     pub pcap: Option<PathBuf>,
 
-    /// Write the bytes of each WQE, doorbell, DPM burst and CQE to FILE, as lines of JSON
+    /// Write the bytes of each WQE, doorbell, DPM burst and CQE to FILE, as lines of JSON; - is standard output
     #[arg(long, value_name = "FILE", requires = "emulate")]
     pub record: Option<PathBuf>,
 
@@ -58,7 +63,8 @@ fn loopback(text: &str) -> Result<Ipv4Addr, &'static str> {
 
 pub struct Emulation {
     directory: PathBuf,
-    _claims: Vec<Claim>,
+    claims: Vec<Claim>,
+    logs: Vec<Log>,
 }
 
 impl Emulation {
@@ -81,30 +87,58 @@ impl Emulation {
         sysfs::write(directory, &config)?;
         list_devices(directory, claims.len())?;
         fs::create_dir(directory.join(config::TALLY_DIRECTORY))?;
+        fs::create_dir(directory.join(config::SERVED_DIRECTORY))?;
+        (0..claims.len()).try_for_each(|nic| fs::write(leaks_file(directory, nic), ""))?;
+        let mut logs = Vec::new();
         if let Some(path) = &options.record {
-            create(path)?;
-            symlink(path::absolute(path)?, directory.join(config::RECORD_LINK))?;
+            let link = directory.join(config::RECORD_LINK);
+            logs.push(Log::new(path, output::create(path)?, &[], &link)?);
         }
         if let Some(path) = &options.pcap {
-            let written = create(path)?.write_all(&qedr_vm::pcap_header());
-            written.with_context(|| format!("cannot write {}", path.display()))?;
-            symlink(path::absolute(path)?, directory.join(config::PCAP_LINK))?;
+            let link = directory.join(config::PCAP_LINK);
+            logs.push(Log::new(
+                path,
+                output::create_binary(path)?,
+                &qedr_vm::pcap_header(),
+                &link,
+            )?);
         }
-        Ok(Self { directory: directory.into(), _claims: claims })
+        Ok(Self { directory: directory.into(), claims, logs })
     }
 
-    /// The sums over every process so far.
-    pub fn stats(&self) -> Result<Stats> {
+    /// The files and directories that each process with a NIC must be able to write.
+    pub fn written_paths(&self) -> impl Iterator<Item = PathBuf> {
+        let directories = [config::TALLY_DIRECTORY, config::SERVED_DIRECTORY];
+        let leaks = (0..self.claims.len()).map(|nic| leaks_file(&self.directory, nic));
+        let spools = self.logs.iter().map(|log| log.spool.clone());
+        directories.map(|name| self.directory.join(name)).into_iter().chain(leaks).chain(spools)
+    }
+
+    /// The NICs keep their addresses for as long as these are open.
+    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        self.claims.iter().map(|claim| claim.socket.as_raw_fd())
+    }
+
+    /// Completes the logs, and gives the sums over every process so far.
+    pub fn finish(&self) -> Result<Stats> {
+        self.logs.iter().try_for_each(Log::add_spooled)?;
         let mut sums = [0; TALLY_SLOTS];
         for entry in fs::read_dir(self.directory.join(config::TALLY_DIRECTORY))? {
-            for (sum, count) in sums.iter_mut().zip(fs::read(entry?.path())?.as_chunks().0) {
-                *sum += u64::from_ne_bytes(*count);
+            let mut tally = Vec::new();
+            let file = counts::file::open_untrusted(&entry?.path())?;
+            file.take(size_of_val(&sums) as u64).read_to_end(&mut tally)?;
+            for (sum, count) in sums.iter_mut().zip(tally.as_chunks().0) {
+                *sum = u64::from_ne_bytes(*count).saturating_add(*sum);
             }
         }
         let provider = self.directory.join(config::PROVIDER_LINK).canonicalize().ok();
         let provider = provider.map(|path| path.to_string_lossy().into_owned());
         Ok(Stats { provider, counters: Counters::from_tally(&sums) })
     }
+}
+
+fn leaks_file(directory: &Path, nic: usize) -> PathBuf {
+    directory.join(format!("{}{nic}", config::LEAKS_FILE))
 }
 
 /// What a program finds when it lists `/dev/infiniband`.
@@ -115,17 +149,10 @@ fn list_devices(directory: &Path, nics: usize) -> io::Result<()> {
     names.try_for_each(|name| symlink("/dev/null", devices.join(name)))
 }
 
-pub fn create(path: &Path) -> Result<File> {
-    let mut options = File::options();
-    // Appending, so that /dev/stdout does not overwrite what the command printed.
-    options.write(true).create(true).truncate(true).custom_flags(libc::O_APPEND);
-    options.open(path).with_context(|| format!("cannot write {}", path.display()))
-}
-
 /// An address that no other run can take while this exists.
 struct Claim {
     address: Ipv4Addr,
-    _socket: UnixDatagram,
+    socket: UnixDatagram,
 }
 
 impl Claim {
@@ -133,7 +160,7 @@ impl Claim {
         let name = SocketAddr::from_abstract_name(config::claim_name(address))?;
         let socket = UnixDatagram::bind_addr(&name)?;
         UdpSocket::bind((address, ROCE_PORT))?;
-        Ok(Self { address, _socket: socket })
+        Ok(Self { address, socket })
     }
 }
 

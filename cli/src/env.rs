@@ -4,21 +4,19 @@
 //! each line ends in `;`, and a comment is the argument of `:`, the command that does nothing.
 
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 
 use crate::driver_files::DriverFiles;
 use crate::libibverbs::Libibverbs;
-use crate::libraries::{PROVIDER_STEM, lasting};
+use crate::libraries::lasting;
 use crate::middleware::choices::{Choice, Choices};
 use crate::middleware::{Host, Setting};
 use crate::process::{Ending, Supervisor};
-use crate::provider::Provider;
+use crate::provider::{DRIVER_VARIABLES, Provider};
 use crate::session::Session;
-use crate::{helper, nic, output, settings};
-
-const DRIVERS: &str = "RDMAV_DRIVERS";
+use crate::{helper, nic, output, passes, settings};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -33,10 +31,17 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
         Host::emulated(false)
     } else {
         nic::ensure_any()?;
-        Host::here(&helper::survey(&Supervisor::new()?, &Session::new(Provider::Ours, None)?)?)
+        let nics = helper::survey(&Supervisor::new()?, &Session::new(Provider::Ours, None)?)?;
+        nic::remark_on_missing_pass(&nics);
+        Host::here(&nics)
     };
     let choices = Choices::read(&[], &[]);
     let mut script = select_provider()?;
+    if let Some(fast) = passes::setting_for_model(&Default::default()).filter(|_| arguments.emulate)
+    {
+        script += &comment("The emulated NIC needs no pass of the self-test.");
+        script += &format!("export {fast};\n");
+    }
     script.extend(host.settings(&choices).iter().map(|setting| assignment(setting, &choices)));
     let spared = host.devices_to_spare(&choices).join(", ");
     if !spared.is_empty() {
@@ -50,23 +55,19 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
 
 /// `enable` changes the configuration of one libibverbs, but every one reads the variable.
 fn select_provider() -> Result<String> {
-    // libibverbs reads the older name only if the newer one is not set.
-    let theirs = [DRIVERS, "IBV_DRIVERS"]
+    let theirs = DRIVER_VARIABLES
         .into_iter()
         .find_map(|name| Some((name, env::var_os(name)?.to_string_lossy().into_owned())));
     let mut earlier = String::new();
     if let Some((name, list)) = theirs.filter(|(_, list)| !list.is_empty()) {
-        let is_for_fastlinq = |driver: &str| {
-            ["qedr", "libqedr", PROVIDER_STEM].iter().any(|stem| Path::new(driver).ends_with(stem))
-        };
-        if list.split([':', ';']).any(is_for_fastlinq) {
+        if Provider::first_in(&list).is_some() {
             return Ok(comment(&format!("The provider is left alone, as you have set {name}.")));
         }
         earlier = format!("\"${name}\":");
     }
     let stem = quoted(&lasting::provider_stem(enabled_directory())?.to_string_lossy());
     let reason = comment("The provider, for any libibverbs.");
-    Ok(format!("{reason}export {DRIVERS}={earlier}{stem};\n"))
+    Ok(format!("{reason}export RDMAV_DRIVERS={earlier}{stem};\n"))
 }
 
 fn enabled_directory() -> Option<PathBuf> {

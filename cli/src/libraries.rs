@@ -60,18 +60,25 @@ impl Library {
         }
     }
 
-    /// Makes the library appear in `directory`, and returns its path there.
-    pub fn place_in(&self, directory: &Path) -> Result<PathBuf> {
+    /// Makes the library appear in `directory`, and returns its path there. It is a link if the
+    /// file `can_be_linked`, and otherwise a copy.
+    pub fn place_in(&self, directory: &Path, can_be_linked: fn(&Path) -> bool) -> Result<PathBuf> {
         let path = directory.join(self.file_name);
-        if let Some(bytes) = self.embedded {
-            fs::write(&path, bytes).with_context(|| format!("cannot write {}", path.display()))?;
-            fs::set_permissions(&path, Permissions::from_mode(0o700))?;
-            access(&path, AccessFlags::X_OK)
-                .context("the temporary directory is mounted noexec; set TMPDIR to another")?;
-        } else {
-            symlink(self.find()?, &path)?;
+        if let Some(file) = self.file()?.filter(|file| can_be_linked(file)) {
+            symlink(file, &path)?;
+            return Ok(path);
         }
+        fs::write(&path, self.contents()?)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        fs::set_permissions(&path, Permissions::from_mode(0o700))?;
+        access(&path, AccessFlags::X_OK)
+            .context("the temporary directory is mounted noexec; set TMPDIR to another")?;
         Ok(path)
+    }
+
+    /// Where its contents come from, unless they are inside this executable.
+    pub fn file(&self) -> Result<Option<PathBuf>> {
+        self.embedded.is_none().then(|| self.find()).transpose()
     }
 }
 

@@ -3,6 +3,7 @@
 // Those macros panic if the output is full or closed. Use `output`.
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
+mod access;
 mod counts;
 mod doctor;
 mod driver_files;

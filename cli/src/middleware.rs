@@ -4,6 +4,7 @@
 //! of a program that works without it, hang it or abort it. Each is read by one library only.
 
 pub mod choices;
+mod formats;
 pub mod installation;
 
 use std::path::PathBuf;

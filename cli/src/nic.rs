@@ -14,9 +14,9 @@ use qedr_client::{Context, sys};
 use rdma_core_sys::kernel;
 use serde::{Deserialize, Serialize};
 
-use crate::passes::{self, Shortcuts};
+use crate::passes::{self, Reason, Shortcuts};
 use crate::provider::Provider;
-use crate::settings;
+use crate::{output, settings};
 
 const PCI_VENDOR: u16 = 0x1077;
 const PCI_DEVICES: [u16; 12] = [
@@ -155,6 +155,26 @@ pub fn ensure_any() -> Result<()> {
     Ok(())
 }
 
+/// Says one line if any of `nics` gets stock's doorbells only because it has not been tested.
+pub fn remark_on_missing_pass(nics: &[Nic]) {
+    if let Some(names) = without_pass(nics) {
+        output::complain(format_args!(
+            "qedr-rs: no pass of the self-test is recorded for {names}, so the shortcuts are off; \
+             {HOW_TO_PASS}"
+        ));
+    }
+}
+
+pub const HOW_TO_PASS: &str =
+    "run `sudo qedr-rs enable`, or set QEDR_RS_DOORBELLS=fast once `qedr-rs selftest` has passed";
+
+/// The names of those that lack the shortcuts for want of a pass, with commas between them.
+pub fn without_pass(nics: &[Nic]) -> Option<String> {
+    let lacks_pass = |nic: &&Nic| nic.shortcuts.is_some_and(|it| it.reason == Reason::NoPass);
+    let names: Vec<_> = nics.iter().filter(lacks_pass).map(|nic| nic.name.as_str()).collect();
+    (!names.is_empty()).then(|| names.join(", "))
+}
+
 pub fn survey() -> Vec<Nic> {
     let describe = |(name, path): (String, PathBuf)| {
         let mut nic = Nic { pci_id: fastlinq_id(&path.join("device"))?, ..Nic::at(name, &path) };
@@ -182,6 +202,11 @@ impl Nic {
             firmware: attribute(path, "fw_ver"),
             ..Self::default()
         }
+    }
+
+    pub fn firmware_version(&self) -> Option<[u32; 4]> {
+        let parts = self.firmware.as_deref()?.split('.').map(|part| part.trim().parse().ok());
+        parts.collect::<Option<Vec<_>>>()?.try_into().ok()
     }
 
     /// Whether it has a GID that programs can reach by IP address.
@@ -242,7 +267,7 @@ impl Nic {
         Ok(())
     }
 
-    fn node(&self) -> io::Result<PathBuf> {
+    pub fn node(&self) -> io::Result<PathBuf> {
         let mut all = entries("class/infiniband_verbs").into_iter();
         let (node, _) = all
             .find(|(_, path)| attribute(path, "ibdev").as_ref() == Some(&self.name))

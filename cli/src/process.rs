@@ -1,6 +1,7 @@
 //! Running a command so that signals reach it and nothing is left behind.
 
 pub mod executable;
+pub mod keeper;
 
 use std::cell::Cell;
 use std::ffi::OsString;
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, fs, io};
 
 use anyhow::{Context, Result, bail};
+use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
@@ -19,6 +21,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::waitpid;
 use nix::unistd::{Pid, getpgid, getpgrp};
 
+use self::keeper::{Belongings, Keeper};
 use crate::witness::Witness;
 
 const ENDING_SIGNALS: [Signal; 4] =
@@ -90,6 +93,10 @@ pub struct StartError {
 }
 
 impl StartError {
+    fn of(command: &Command, cause: io::Error) -> Self {
+        Self { program: command.get_program().into(), cause }
+    }
+
     /// What a shell would give.
     pub fn exit_code(&self) -> u8 {
         if self.cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
@@ -148,14 +155,42 @@ impl Supervisor {
 
     /// As [`Self::run`], but kills the command and fails when `limit` has passed.
     pub fn run_within(&self, command: &mut Command, limit: Option<Duration>) -> Result<Ending> {
+        let witness = Witness::start().context("cannot start a process")?;
+        let child = self.start(command).map_err(|cause| StartError::of(command, cause))?;
+        self.attend(child, witness, limit, || reap(child))
+    }
+
+    /// As [`Self::run`]. If the command leaves processes running, this gives the keeper that now
+    /// holds its `belongings`.
+    pub fn run_kept(
+        &self,
+        command: &mut Command,
+        belongings: &Belongings,
+    ) -> Result<(Ending, Option<Keeper>)> {
+        let witness = Witness::start().context("cannot start a process")?;
+        let (mut keeper, child) = Keeper::start(belongings, || self.start(command))
+            .map_err(|cause| StartError::of(command, cause))?;
+        // If the keeper is killed, the command becomes our own child.
+        let ending =
+            self.attend(child, witness, None, || reap(child).or_else(|| keeper.status()))?;
+        let has_daemons = keeper.has_daemons && self.interruption.get().is_none();
+        Ok((ending, has_daemons.then_some(keeper)))
+    }
+
+    /// Passes signals on to `child` until it has a `status`.
+    fn attend(
+        &self,
+        child: Pid,
+        mut witness: Witness,
+        limit: Option<Duration>,
+        mut status: impl FnMut() -> Option<ExitStatus>,
+    ) -> Result<Ending> {
         let deadline = limit.map(|limit| Instant::now() + limit);
-        let mut witness = Witness::start().context("cannot start a process")?;
-        let child = self.start(command)?;
         // These may be older than the command.
         self.take_signals()?.into_iter().for_each(|signal| send(child, signal));
         let (mut waiting, mut due) = (Vec::new(), None::<Instant>);
         loop {
-            if let Some(status) = reap(child) {
+            if let Some(status) = status() {
                 drop(witness);
                 self.take_signals()?;
                 if self.interruption.get().is_some() {
@@ -204,7 +239,7 @@ impl Supervisor {
     }
 
     #[allow(unsafe_code)]
-    fn start(&self, command: &mut Command) -> Result<Pid, StartError> {
+    fn start(&self, command: &mut Command) -> io::Result<Pid> {
         let mask = self.original_mask;
         // SAFETY: the closure makes two system calls and does not allocate.
         unsafe {
@@ -213,10 +248,7 @@ impl Supervisor {
                 Ok(mask.thread_set_mask()?)
             });
         }
-        match command.spawn() {
-            Ok(child) => Ok(Pid::from_raw(child.id() as i32)),
-            Err(cause) => Err(StartError { program: command.get_program().into(), cause }),
-        }
+        command.spawn().map(|child| Pid::from_raw(child.id() as i32))
     }
 }
 
@@ -227,17 +259,18 @@ fn send(to: Pid, signal: i32) {
 }
 
 /// Collects the children that have ended, adopted ones included, until `wanted` is among them.
-#[allow(unsafe_code)]
 fn reap(wanted: Pid) -> Option<ExitStatus> {
+    let mut ended = std::iter::from_fn(|| wait_for_any(libc::WNOHANG).ok()?);
+    ended.find(|(child, _)| *child == wanted).map(|(_, status)| status)
+}
+
+/// Collects one child. With `WNOHANG`, it gives `None` if they are all still running.
+#[allow(unsafe_code)]
+fn wait_for_any(flags: i32) -> nix::Result<Option<(Pid, ExitStatus)>> {
     let mut status = 0;
-    loop {
-        // SAFETY: `status` is writable. nix's wrapper cannot report a real-time signal.
-        match unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) } {
-            ..=0 => return None,
-            pid if pid == wanted.as_raw() => return Some(ExitStatus::from_raw(status)),
-            _ => {}
-        }
-    }
+    // SAFETY: `status` is writable. nix's wrapper cannot report a real-time signal.
+    let child = Errno::result(unsafe { libc::waitpid(-1, &mut status, flags) })?;
+    Ok((child != 0).then(|| (Pid::from_raw(child), ExitStatus::from_raw(status))))
 }
 
 /// As a subreaper we inherit each generation when the one before it dies.

@@ -39,7 +39,7 @@ pub struct Arguments {
     #[arg(value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
 
-    /// On exit, write the provider's path and the counts of each doorbell path to FILE, as JSON
+    /// On exit, write the provider's path and the counts of each doorbell path to FILE, as JSON; - is standard output
     #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
 
@@ -58,6 +58,12 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
         arguments.emulate || arguments.vm || !arguments.stock || arguments.stats.is_none(),
         "the stock provider keeps no counts, so --stock --stats needs --emulate or --vm"
     );
+    let is_printed = |path: &Option<PathBuf>| path.as_deref().is_some_and(output::is_standard);
+    let emulation::Options { pcap, record, .. } = &arguments.emulator;
+    ensure!(
+        !is_printed(pcap) || !is_printed(record) && !is_printed(&arguments.stats),
+        "--pcap cannot share standard output with --stats or --record"
+    );
     let supervisor = Supervisor::new()?;
     let libibverbs = Libibverbs::find()?;
     if provider == Provider::Ours {
@@ -68,13 +74,18 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
     if arguments.vm {
         return run_in_guest(&arguments, &supervisor, provider);
     }
-    let session = Session::new(provider, arguments.emulate.then_some(&arguments.emulator))?;
+    let emulate = arguments.emulate.then_some(&arguments.emulator);
+    let mut session = Session::for_command(provider, emulate)?;
     let (host, library) = match &session.emulation {
         Some(_) => (Host::emulated(arguments.emulator.device.iwarp), None),
         None => {
             nic::ensure_any()?;
             let nics = helper::survey(&supervisor, &session)?;
-            (Host::here(&nics), library_serving(nics, provider)?)
+            let library = library_serving(nics.clone(), provider)?;
+            if provider == Provider::Ours {
+                nic::remark_on_missing_pass(&nics);
+            }
+            (Host::here(&nics), library.map(|library| session.original_of(&library)))
         }
     };
     let stats_file = arguments.stats.as_deref().map(StatsFile::create).transpose()?;
@@ -85,8 +96,15 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
     let job = Job::of(&command);
     let is_watched = !arguments.emulate && job.as_ref().is_some_and(Job::spans_hosts);
     let log = ((stats_file.is_some() || is_watched) && provider == Provider::Ours)
-        .then(|| ProviderLog::attach(&mut command, session.directory()));
-    let ending = supervisor.run(&mut command)?;
+        .then(|| ProviderLog::attach(&mut command, &session))
+        .transpose()?;
+    let ending = session.run(&supervisor, &mut command)?;
+    if session.has_daemons() && stats_file.is_some() {
+        output::complain(
+            "qedr-rs: --stats has the counts so far, but the command has left a process running; \
+             QEDR_RS_STATS_DIR keeps a daemon's counts",
+        );
+    }
 
     let lines = log.map(ProviderLog::finish).transpose()?;
     let Some(emulation) = &session.emulation else {
@@ -98,7 +116,9 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
         }
         return Ok(ending);
     };
-    let stats = emulation.stats()?;
+    let mut stats = emulation.finish()?;
+    let original = |library: String| session.original_of(library.as_ref()).display().to_string();
+    stats.provider = stats.provider.map(original);
     if let Some(job) = job {
         job.remark_on(stats.counters.send_wqes);
     }

@@ -1,31 +1,55 @@
-//! The private directory and the environment that put a command on one provider.
+//! The directory and the environment that put a command on one provider.
+
+mod directory;
 
 use std::env;
 use std::ffi::{OsStr, OsString};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use qedr_emu_api::config::DIRECTORY_VARIABLE;
 use qedr_emu_api::sysfs;
-use tempfile::TempDir;
 
+use self::directory::{Directory, Users};
 use crate::emulation::{self, Emulation};
 use crate::libraries::{self, EMULATOR, PROVIDER};
-use crate::passes;
+use crate::process::keeper::{Belongings, Keeper};
+use crate::process::{Ending, Supervisor};
 use crate::provider::Provider;
+use crate::{access, passes};
 
 pub struct Session {
     environment: Vec<(&'static str, OsString)>,
     pub emulation: Option<Emulation>,
-    directory: TempDir,
+    directory: Directory,
+    /// Removes the directory in our place, once the command's daemons have ended.
+    keeper: Option<Keeper>,
 }
 
 impl Session {
+    /// For this program's own helpers.
     pub fn new(provider: Provider, emulate: Option<&emulation::Options>) -> Result<Self> {
-        let directory = private_directory()?;
-        let path = directory.path();
-        PROVIDER.place_in(path)?;
+        Self::for_users(Users::OnlyThis, provider, emulate)
+    }
+
+    /// For a user's command, which may drop root.
+    pub fn for_command(provider: Provider, emulate: Option<&emulation::Options>) -> Result<Self> {
+        let users = if access::is_root() { Users::Any } else { Users::OnlyThis };
+        Self::for_users(users, provider, emulate)
+    }
+
+    fn for_users(
+        users: Users,
+        provider: Provider,
+        emulate: Option<&emulation::Options>,
+    ) -> Result<Self> {
+        let directory = Directory::new(users)?;
+        let path = &*directory.inner;
+        let can_be_linked: fn(&Path) -> bool =
+            if users == Users::Any { access::suits_any_user } else { |_| true };
+        PROVIDER.place_in(path, can_be_linked)?;
         let driver = match provider {
             Provider::Ours => libraries::link_provider(path)?,
             // Named outright, so that it wins even where ours is enabled.
@@ -34,7 +58,7 @@ impl Session {
         let mut environment = vec![first_in("RDMAV_DRIVERS", driver)];
         let mut emulation = None;
         if let Some(options) = emulate {
-            environment.push(last_in("LD_PRELOAD", &EMULATOR.place_in(path)?));
+            environment.push(last_in("LD_PRELOAD", &EMULATOR.place_in(path, can_be_linked)?));
             // For a program whose own default options take the place of the emulator's.
             environment.push(first_in("ASAN_OPTIONS", "verify_asan_link_order=0"));
             // The NIC's thread must not stop a program from using a NIC in a forked child.
@@ -45,12 +69,43 @@ impl Session {
             environment.extend(doorbells.map(|it| (it.name, it.value.into())));
             emulation = Some(Emulation::prepare(path, provider, options)?);
         }
-        Ok(Self { environment, emulation, directory })
+        directory.admit()?;
+        let mut written = emulation.iter().flat_map(Emulation::written_paths);
+        written.try_for_each(|path| directory.let_write(&path))?;
+        drop(written);
+        Ok(Self { environment, emulation, directory, keeper: None })
     }
 
     /// It is deleted with the session.
     pub fn directory(&self) -> &Path {
-        self.directory.path()
+        &self.directory.inner
+    }
+
+    /// Lets the session's processes write to `path`, which is in its directory, as any user.
+    pub fn let_write(&self, path: &Path) -> io::Result<()> {
+        self.directory.let_write(path)
+    }
+
+    /// The file that the user knows, if `library` is the session's copy of the provider.
+    pub fn original_of(&self, library: &Path) -> PathBuf {
+        let copy = self.directory().join(PROVIDER.file_name).canonicalize();
+        let original = PROVIDER.file().ok().flatten();
+        original.filter(|_| copy.is_ok_and(|copy| copy == library)).unwrap_or(library.into())
+    }
+
+    /// Runs `command` to its end. What it leaves running keeps the provider, and any emulated NIC.
+    pub fn run(&mut self, supervisor: &Supervisor, command: &mut Command) -> Result<Ending> {
+        let descriptors = self.emulation.iter().flat_map(Emulation::descriptors).collect();
+        let belongings = Belongings { directory: self.directory.top.path(), descriptors };
+        let (ending, keeper) = supervisor.run_kept(command, &belongings)?;
+        self.directory.top.disable_cleanup(keeper.is_some());
+        self.keeper = keeper;
+        Ok(ending)
+    }
+
+    /// Whether the command has left processes running.
+    pub fn has_daemons(&self) -> bool {
+        self.keeper.is_some()
     }
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
@@ -58,20 +113,6 @@ impl Session {
         command.envs(self.environment.iter().cloned());
         command
     }
-}
-
-/// `LD_PRELOAD` and `RDMAV_DRIVERS` have no quoting and libibverbs keeps paths in short buffers,
-/// so a `TMPDIR` that they cannot carry is passed over.
-fn private_directory() -> Result<TempDir> {
-    let is_plain = |path: &str| {
-        path.starts_with('/') && path.len() <= 128 && !path.contains([' ', '\t', ':', ';', '$'])
-    };
-    let parent = Some(env::temp_dir()).filter(|path| path.to_str().is_some_and(is_plain));
-    let parent = parent.unwrap_or_else(|| "/tmp".into());
-    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-    let directory =
-        tempfile::Builder::new().prefix("qedr-rs-").permissions(private).tempdir_in(&parent);
-    directory.with_context(|| format!("cannot make a directory in {}", parent.display()))
 }
 
 fn inherited(variable: &str) -> Option<OsString> {

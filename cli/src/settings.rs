@@ -8,13 +8,14 @@ use crate::output;
 
 pub const DOORBELLS: &str = "QEDR_RS_DOORBELLS";
 pub const DPM: &str = "QEDR_RS_DPM";
+pub const INLINE: &str = "QEDR_RS_INLINE";
 pub const STATS: &str = "QEDR_RS_STATS";
 pub const STATS_DIR: &str = "QEDR_RS_STATS_DIR";
 /// Set in the guest of `--vm`, so that its NICs are not taken for a card.
 pub const IN_GUEST: &str = "QEDR_RS_VM";
 
 /// What the provider reads.
-const SETTINGS: [&str; 4] = [DOORBELLS, DPM, STATS, STATS_DIR];
+const SETTINGS: [&str; 5] = [DOORBELLS, DPM, INLINE, STATS, STATS_DIR];
 /// Ours too, but nothing that a user would mean to set.
 const INTERNAL: [&str; 3] = ["QEDR_RS_EMBED", "QEDR_RS_LIBRARIES", IN_GUEST];
 
@@ -52,7 +53,11 @@ pub fn is_dpm_off() -> bool {
 
 /// Describes each switch whose value would make the provider refuse to open a device.
 pub fn invalid() -> Vec<String> {
-    let switches = [(DOORBELLS, vec!["stock", "default", "fast"]), (DPM, [OFF, ON].concat())];
+    let switches = [
+        (DOORBELLS, vec!["stock", "default", "fast"]),
+        (DPM, [OFF, ON].concat()),
+        (INLINE, [OFF, ON].concat()),
+    ];
     let describe = |(name, known): (_, Vec<_>)| {
         let value = value_of(name);
         (!value.is_empty() && !known.contains(&value.as_str()))
@@ -122,6 +127,7 @@ mod tests {
             ("QEDR_RS_DPM_DISABLE", DPM),
             ("QDER_RS_DPM", DPM),
             ("QEDR-RS-DPM", DPM),
+            ("QEDR_RS_INLINE_SENDS", INLINE),
             ("QEDR_RS_STATS_FILE", STATS),
             ("QEDR_RS_STATISTICS", STATS),
             ("QEDR_RS_STATS_DIRECTORY", STATS_DIR),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -15,8 +15,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::counts::file::{Process, Totals};
+use crate::session::Session;
 use crate::settings::{STATS, STATS_DIR};
-use crate::{counts, emulation, output};
+use crate::{counts, output};
 
 /// A line of the provider's, or a sum of them.
 #[derive(Default, Serialize, Deserialize)]
@@ -34,6 +35,7 @@ struct Counts {
 #[serde(default)]
 struct Choices {
     signals_added: u64,
+    small_not_inline: u64,
     /// Why sends took the plain doorbell.
     plain: BTreeMap<String, u64>,
 }
@@ -48,6 +50,7 @@ impl Counts {
             sum.ldpm += line.ldpm;
             sum.sq_doorbells += line.sq_doorbells;
             sum.choices.signals_added += line.choices.signals_added;
+            sum.choices.small_not_inline += line.choices.small_not_inline;
             for (reason, count) in line.choices.plain {
                 *sum.choices.plain.entry(reason).or_default() += count;
             }
@@ -64,14 +67,18 @@ pub struct ProviderLog {
 }
 
 impl ProviderLog {
-    /// Has the processes of `command` write theirs in `directory`.
-    pub fn attach(command: &mut Command, directory: &Path) -> Self {
-        let lines = directory.join("provider-stats");
+    /// Has the processes of `command` write theirs in the directory of `session`.
+    pub fn attach(command: &mut Command, session: &Session) -> io::Result<Self> {
+        let [lines, own] = ["provider-stats", "counts"].map(|name| session.directory().join(name));
+        fs::write(&lines, "")?;
+        fs::create_dir(&own)?;
+        session.let_write(&lines)?;
+        session.let_write(&own)?;
         // The user's own directory stays in use, as someone may be watching it.
         let theirs = env::var_os(STATS_DIR).filter(|path| !path.is_empty());
-        let live_counts = theirs.map_or_else(|| directory.into(), PathBuf::from);
+        let live_counts = theirs.map_or(own, PathBuf::from);
         command.env(STATS, &lines).env(STATS_DIR, &live_counts);
-        Self { lines, live_counts }
+        Ok(Self { lines, live_counts })
     }
 
     /// The lines of this run's processes that did not get to write their own.
@@ -81,10 +88,12 @@ impl ProviderLog {
         let processes = counts::file::read_all(&self.live_counts, |_, _| {}).unwrap_or_default();
         let owing = processes.iter().filter(|process| process.owes_line_to == ours);
         let line = |process: &Process| {
-            let Totals { edpm, ldpm, sq_doorbells, signals_added, plain, .. } = process.totals();
+            let Totals { edpm, ldpm, sq_doorbells, signals_added, small_not_inline, plain, .. } =
+                process.totals();
             let line = json!({
                 "pid": process.pid, "edpm": edpm, "ldpm": ldpm, "sq_doorbells": sq_doorbells,
-                "signals_added": signals_added, "plain": plain,
+                "signals_added": signals_added, "small_not_inline": small_not_inline,
+                "plain": plain,
             });
             format!("{line}\n")
         };
@@ -93,12 +102,10 @@ impl ProviderLog {
 
     /// Gives a line for each process, after adding them to the file that the user named, if any.
     pub fn finish(self) -> Result<Vec<u8>> {
-        let mut lines = match fs::read(&self.lines) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-            lines => lines?,
-        };
+        let mut lines = fs::read(&self.lines)?;
         lines.extend(self.unwritten_lines());
         if let Some(path) = env::var_os(STATS).filter(|path| !path.is_empty())
+            && !lines.is_empty()
             && let Err(error) = append(path.as_ref(), &lines)
         {
             let path = path.display();
@@ -117,7 +124,7 @@ pub struct StatsFile(File);
 impl StatsFile {
     /// Before the command runs, so that a bad path wastes no run.
     pub fn create(path: &Path) -> Result<Self> {
-        emulation::create(path).map(Self)
+        output::create(path).map(Self)
     }
 
     /// A card counts nothing for us, so there are only the `lines` of `provider`.
@@ -148,6 +155,9 @@ impl StatsFile {
 
     fn write(mut self, contents: &impl Serialize) -> Result<()> {
         let json = serde_json::to_string_pretty(contents)?;
-        writeln!(self.0, "{json}").context("cannot write the --stats file")
+        match writeln!(self.0, "{json}") {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            written => written.context("cannot write the --stats file"),
+        }
     }
 }

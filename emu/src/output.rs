@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{fmt, process};
 
 use nix::Result;
-use qedr_emu_api::config::{PCAP_LINK, RECORD_LINK, TALLY_DIRECTORY};
+use qedr_emu_api::config::{PCAP_LINK, RECORD_LINK, SPOOL_EXTENSION, TALLY_DIRECTORY};
 use qedr_emu_api::{Counters, Record, RecordKind, TALLY_SLOTS, Tallied, Violation};
 use qedr_nic::log::{Log, Logs, Writer};
 
@@ -28,7 +28,13 @@ impl Output {
         let linked = |flag, link| {
             let link = directory.join(link);
             let name = format!("{flag} {}", fs::read_link(&link).unwrap_or_default().display());
-            log(name, File::options().append(true).open(link))
+            let open = |path: &Path| File::options().append(true).open(path);
+            match open(&link) {
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                    log(name, open(&link.with_extension(SPOOL_EXTENSION)))
+                }
+                file => log(name, file),
+            }
         };
         let stderr = || io::stderr().as_fd().try_clone_to_owned().map(File::from);
         let logs = Logs {

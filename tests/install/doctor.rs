@@ -182,14 +182,15 @@ fn invalid_setting() {
     let with = |settings, command| {
         problems(user.shell(&format!("{settings} \"$QEDR_RS\" {command} --json")))
     };
-    for wrong in ["QEDR_RS_DOORBELLS=stok", "QEDR_RS_DPM=of"] {
+    for wrong in ["QEDR_RS_DOORBELLS=stok", "QEDR_RS_DPM=of", "QEDR_RS_INLINE=256"] {
         for command in ["doctor --emulate", "run --emulate --stock \"$QEDR_RS\" doctor"] {
             assert_eq!(with(wrong, command), ["invalid_setting"], "{wrong} {command}");
         }
     }
-    for right in
-        ["QEDR_RS_DOORBELLS=Default QEDR_RS_DPM=' 0'", "QEDR_RS_DOORBELLS= QEDR_RS_DPM=yes"]
-    {
+    for right in [
+        "QEDR_RS_DOORBELLS=Default QEDR_RS_DPM=' 0'",
+        "QEDR_RS_DOORBELLS= QEDR_RS_DPM=yes QEDR_RS_INLINE=On",
+    ] {
         assert_eq!(with(right, "doctor --emulate"), [""; 0], "{right}");
     }
 }
@@ -286,6 +287,40 @@ fn old_firmware() {
         problems(after(&User::new(), "", &format!("echo {version} > infiniband/qedr0/fw_ver")))
     };
     assert_eq!([with("8.42.2.0"), with("8.70.4.0")], [&["old_firmware"][..], &[]]);
+}
+
+/// The hints that have this code.
+pub fn hints(findings: &Value, code: &str) -> Vec<String> {
+    let those = findings["hints"].as_array().unwrap().iter().filter(|hint| hint["code"] == code);
+    those.map(|hint| hint["hint"].as_str().unwrap().into()).collect()
+}
+
+#[test]
+fn it_hints_at_the_crashes_that_the_firmware_has() {
+    let user = User::new();
+    let crashes = |version| {
+        let ran = after(&user, "", &format!("echo {version} > infiniband/qedr0/fw_ver"));
+        let text = hints(&ran.succeeded().json(), "firmware_crashes").concat();
+        ["32 SRQs", "read responses"].map(|crash| text.contains(crash))
+    };
+    let found = ["8.59.1.0", "8.70.2.0", "8.70.4.0"].map(crashes);
+    assert_eq!(found, [[true, true], [false, true], [false, false]]);
+}
+
+#[test]
+fn it_says_whether_each_device_gets_the_shortcuts_and_their_lack_is_only_a_hint() {
+    let user = User::new();
+    for (setting, on, reason, text) in [
+        ("fast", true, "set_to_fast", "on with qedr-rs, because QEDR_RS_DOORBELLS is fast"),
+        ("stock", false, "set_to_stock", "off with qedr-rs, because QEDR_RS_DOORBELLS is stock"),
+        ("default", false, "no_pass", "off with qedr-rs, because no pass of the self-test"),
+    ] {
+        let doctor = format!("QEDR_RS_DOORBELLS={setting} \"$QEDR_RS\" doctor --emulate");
+        user.shell(&doctor).succeeded().printed(text).printed("No problem found");
+        let findings = user.shell(&format!("{doctor} --json")).succeeded().json();
+        assert_eq!(findings["devices"][1]["shortcuts"], json!({ "on": on, "reason": reason }));
+        assert_eq!(hints(&findings, "no_pass").len(), usize::from(reason == "no_pass"));
+    }
 }
 
 #[test]

@@ -1,10 +1,12 @@
 //! The `qedr-rs` command and its packages, used as an ordinary user would use them.
 
 mod cargo_install;
+mod daemons;
 mod doctor;
 mod enable;
 mod output;
 mod packages;
+mod processes;
 mod run;
 mod selftest;
 mod settings;

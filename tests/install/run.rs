@@ -6,7 +6,7 @@ use std::path::Path;
 use qedr_emu_api::config::ROCE_PORT;
 use qedr_tests::unique_address;
 
-use crate::user::{AWKWARD, User, wait_until};
+use crate::user::{AWKWARD, User, ping_pong_script, wait_until};
 
 #[test]
 fn mistakes_get_one_line() {
@@ -24,6 +24,7 @@ fn mistakes_get_one_line() {
         ("run --emulate --nics 1 --addr 127.0.0.2,127.0.0.3 true", 125, "2 addresses"),
         ("run --emulate --stats nowhere/file true", 125, "cannot write nowhere/file"),
         ("run --emulate --pcap /dev/full true", 125, "cannot write /dev/full"),
+        ("run --emulate --pcap - --stats - true", 125, "cannot share standard output"),
         ("run --emulate no-such-program", 127, "no-such-program: command not found"),
         ("run --emulate ./plain-file", 126, "cannot run ./plain-file"),
         ("selftset", 2, "selftest"),
@@ -258,4 +259,65 @@ fn env_selects_the_provider_unless_the_user_has() {
         }
     }
     user.shell("XDG_CACHE_HOME=/dev/null \"$QEDR_RS\" env --emulate").refused(1, "XDG_CACHE_HOME");
+}
+
+#[test]
+fn a_dash_is_standard_output() {
+    let user = User::new();
+    let both = ping_pong_script("");
+    let run = |option: &str| format!("run --emulate --nics 2 {option} - sh -ec '({both}) > said'");
+    assert_eq!(user.qedr_rs(&run("--stats")).succeeded().json()["send_wqes"], 200);
+    let records = user.qedr_rs(&run("--record")).succeeded().stdout;
+    assert_eq!(records.lines().filter(|line| line.contains("\"sq_wqe\"")).count(), 200);
+
+    // What the command prints must not get into the capture.
+    let capture = format!("run --emulate --nics 2 --pcap - sh -ec '{both}' | tshark -r - -Y data");
+    let ran = user.qedr_rs(&capture).succeeded();
+    assert!(ran.stdout.matches("RC Send Only").count() >= 200, "{ran:#?}");
+    assert!(ran.stderr.contains("100 iters"), "{ran:#?}");
+    assert!(!user.path("-").exists());
+}
+
+#[test]
+fn a_named_value_may_be_spelled_loosely() {
+    let options = "--kernel 'NO-DPM, no_atomics' --quirk ' One-Window'";
+    let findings = User::new().qedr_rs(&format!("doctor --json --emulate {options}")).json();
+    let device = &findings["devices"][0];
+    assert_eq!([&device["dpm"], &device["atomics"], &device["shortcuts"]["on"]], [false; 3]);
+}
+
+/// The outer run plays a card, which has no pass.
+#[test]
+fn a_card_without_a_pass_gets_one_line() {
+    let user = User::new();
+    let on_a_card = |outer: &str, setting: &str, inner: &str| {
+        let inner = format!("env QEDR_RS_DOORBELLS={setting} \"$QEDR_RS\" {inner} > printed");
+        user.qedr_rs(&format!("run --emulate --nics 2 {outer} {inner}"))
+    };
+    for command in ["run true", "env"] {
+        on_a_card("", "", command)
+            .refused(0, "no pass of the self-test is recorded for qedr0, qedr1");
+        for (outer, setting) in [("", "fast"), ("", "stock"), ("--iwarp", "")] {
+            assert_eq!(on_a_card(outer, setting, command).succeeded().stderr, "");
+        }
+    }
+    assert_eq!(on_a_card("--stock", "", "run --stock true").succeeded().stderr, "");
+}
+
+#[test]
+fn the_model_gets_the_shortcuts_unless_the_user_has_chosen_or_it_has_a_quirk() {
+    let user = User::new();
+    let show = "printenv QEDR_RS_DOORBELLS";
+    for (script, expected) in [
+        (format!("\"$QEDR_RS\" run --emulate {show}"), "fast\n"),
+        (format!("\"$QEDR_RS\" run --emulate --quirk one-window {show}"), ""),
+        (format!("QEDR_RS_DOORBELLS=default \"$QEDR_RS\" run --emulate {show}"), "default\n"),
+        (format!("eval $(\"$QEDR_RS\" env --emulate); {show}"), "fast\n"),
+        (
+            format!("export QEDR_RS_DOORBELLS=stock; eval $(\"$QEDR_RS\" env --emulate); {show}"),
+            "stock\n",
+        ),
+    ] {
+        assert_eq!(user.shell(&script).stdout, expected, "{script}");
+    }
 }

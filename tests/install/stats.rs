@@ -22,7 +22,8 @@ fn kill_a_ping_pong(user: &User, meanwhile: &str) -> Value {
         $end -d qedr1 127.0.0.1 & client=$!
         trap 'kill -KILL $server $client; wait' EXIT
         stats() {{ "$QEDR_RS" stats "$@" "$QEDR_RS_STATS_DIR"; }}
-        until [ "$(stats --prometheus | grep -c '^qedr_rs_edpm_total.* [0-9]\{{3,\}}$')" = 2 ]; do
+        under_way="^qedr_rs_edpm_total.pid=.($server|$client)[^0-9].* [0-9]{{3,}}\$"
+        until [ "$(stats --prometheus | grep -cE "$under_way")" = 2 ]; do
             kill -0 $server $client; sleep 0.05
         done
         {meanwhile}"#
@@ -160,11 +161,13 @@ fn a_file_of_version_1_is_shown_in_each_form() {
 fn promtool_accepts_the_metrics_whatever_the_names() {
     let awkward = b"a \"b\" \\c\nd\x1b[2J\xff";
     let user = user_with(&[("a\"\n", version_1(awkward)), ("b", version_1(awkward))]);
-    user.qedr_rs("stats --prometheus counts > metrics").succeeded();
-    let mut promtool = Command::new(workspace_root().join("target/promtool/promtool"));
-    promtool.args(["check", "metrics"]).stdin(File::open(user.path("metrics")).unwrap());
-    assert!(Path::new(promtool.get_program()).exists(), "run `cargo xtask promtool`");
-    run(&mut promtool).succeeded();
+    for option in ["--sum", ""] {
+        user.qedr_rs(&format!("stats --prometheus {option} counts > metrics")).succeeded();
+        let mut promtool = Command::new(workspace_root().join("target/promtool/promtool"));
+        promtool.args(["check", "metrics"]).stdin(File::open(user.path("metrics")).unwrap());
+        assert!(Path::new(promtool.get_program()).exists(), "run `cargo xtask promtool`");
+        run(&mut promtool).succeeded();
+    }
 
     let metrics = fs::read_to_string(user.path("metrics")).unwrap();
     let mut series: Vec<_> = metrics.lines().filter_map(|line| line.split_once("} ")).collect();
@@ -195,6 +198,10 @@ fn a_damaged_or_foreign_file_gets_one_line_and_is_never_removed() {
 
     let watch = user.shell(r#""$QEDR_RS" stats --watch --interval 0.01 counts | head -9"#);
     assert_eq!(watch.stderr.lines().count(), bad.len() + odd.len(), "{watch:#?}");
+    for option in ["", "--sum"] {
+        let metrics = user.qedr_rs(&format!("stats --prometheus {option} counts")).succeeded();
+        metrics.printed("\nqedr_rs_skipped_files 11\n");
+    }
     let ran = user.qedr_rs("stats --remove-ended counts").succeeded().printed(" good ");
     assert_eq!((ran.stdout.lines().count(), ran.stderr.lines().count()), (2, 11), "{ran:#?}");
     for (name, why) in bad.map(|(name, _, why)| (name, why)).into_iter().chain(odd) {
@@ -204,4 +211,55 @@ fn a_damaged_or_foreign_file_gets_one_line_and_is_never_removed() {
     assert_eq!(fs::read_dir(user.path("counts")).unwrap().count(), 11);
     user.qedr_rs("stats nowhere").refused(1, "cannot read \"nowhere\"");
     user.qedr_rs("stats --watch --interval 0 counts").refused(2, "not from 0.01");
+}
+
+#[test]
+fn small_sends_that_are_not_inline_are_shown_in_each_form() {
+    let mut file = version_1(b"tgtd");
+    file[3 * 128 + 11 * 8] = 200;
+    let user = user_with(&[("new", file), ("old", version_1(b"nvmf_tgt"))]);
+    let table = user.qedr_rs("stats counts").succeeded();
+    table.printed("WHY PLAIN  SMALL NOT INLINE  ERRORS").printed(" 200  12 wr_flush_err");
+    let json = user.qedr_rs("stats --json counts").json();
+    assert_eq!(Vec::from_iter(processes(&json).iter().map(|it| &it["small_not_inline"])), [200, 0]);
+    user.qedr_rs("stats --prometheus --sum counts")
+        .printed("\nqedr_rs_small_not_inline_total{program=\"tgtd\",device=\"qedr0\"} 200\n");
+}
+
+#[test]
+fn sums_keep_their_series_and_never_fall_when_files_are_removed() {
+    let user = user_with(&[("a", version_1(b"tgtd")), ("b", version_1(b"tgtd"))]);
+    let export = |options: &str, edpm: u64| {
+        let ran = user.qedr_rs(&format!("stats --prometheus --sum {options} counts")).succeeded();
+        let ran = ran.printed(&format!("edpm_total{{program=\"tgtd\",device=\"qedr0\"}} {edpm}\n"));
+        let metrics = ran.printed("\nqedr_rs_skipped_files 0\n").stdout;
+        Vec::from_iter(metrics.lines().map(|line| line.rsplit_once(' ').unwrap().0.to_owned()))
+    };
+    let restart = |name| fs::write(user.path("counts").join(name), version_1(b"tgtd")).unwrap();
+    let series = export("--remove-ended", 1400);
+    assert_eq!(user.shell("ls counts").stdout, "ended.sums\n");
+    assert_eq!(export("", 1400), series);
+
+    // As if the command had been killed before it could remove this one.
+    restart("b");
+    restart("c");
+    assert_eq!(export("--remove-ended", 2100), series);
+    // A removal by hand keeps the sums too.
+    restart("d");
+    assert_eq!(user.qedr_rs("stats --remove-ended counts").succeeded().stderr, "");
+    assert_eq!(export("--remove-ended", 2800), series);
+
+    user.shell("echo > counts/ended.sums").succeeded();
+    let ran = user.qedr_rs("stats --prometheus --sum counts").printed("qedr_rs_skipped_files 1");
+    assert!(ran.stderr.contains("ended.sums\": it is damaged"), "{ran:#?}");
+}
+
+#[test]
+fn sums_of_version_1_still_open() {
+    let sums = r#"{"version":1,"files":[],"programs":[{"name":"tgtd","devices":[
+        {"name":"qedr0","qps":0,"cqs":0,"edpm":7,"errors":{"wr_flush_err":3}}]}]}"#;
+    user_with(&[("ended.sums", sums.into())])
+        .qedr_rs("stats --prometheus --sum counts")
+        .printed("edpm_total{program=\"tgtd\",device=\"qedr0\"} 7\n")
+        .printed("status=\"wr_flush_err\"} 3\n");
 }

@@ -75,6 +75,18 @@ impl User {
         run(command.args(["120", "sh", "-ec", script]).env("QEDR_RS", self.bin.join("qedr-rs")))
     }
 
+    /// As [`Self::shell`], but as root, who can become this user again with `$DROP`.
+    pub fn root_shell(&self, script: &str) -> Ran {
+        let owner = self.home.path().metadata().unwrap().uid();
+        let id = if owner == 0 { NOBODY } else { owner };
+        let mut command = Command::new(if owner == 0 { "env" } else { "sudo" });
+        command.args(["env", "-i", "PATH=/usr/bin:/bin:/usr/sbin:/sbin", "HOME=/root"]);
+        command.arg(format!("DROP=setpriv --reuid {id} --regid {id} --clear-groups"));
+        command.arg(format!("QEDR_RS={}", self.bin.join("qedr-rs").display()));
+        command.args(["timeout", "120", "sh", "-ec", script]);
+        run(command.current_dir(&self.home).stdin(Stdio::null()))
+    }
+
     /// Runs the command, with arguments as a shell reads them.
     pub fn qedr_rs(&self, arguments: &str) -> Ran {
         self.shell(&format!("exec \"$QEDR_RS\" {arguments}"))
@@ -82,15 +94,7 @@ impl User {
 
     /// Runs both ends of `ibv_rc_pingpong` in one run, each started through `wrapper`.
     pub fn ping_pong(&self, wrapper: &str) -> Stats {
-        let port =
-            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
-        let end = format!("{wrapper} ibv_rc_pingpong -g 0 -s 64 -n 100 -c -p {port}");
-        let is_listening =
-            format!("grep -qs \":{port:04X} 0*:0000 0A\" /proc/net/tcp /proc/net/tcp6");
-        let both = format!(
-            "{end} -d qedr0 & until {is_listening}; do kill -0 $!; sleep 0.05; done
-             {end} -d qedr1 127.0.0.1; wait $!"
-        );
+        let both = ping_pong_script(wrapper);
         self.qedr_rs(&format!("run --emulate --nics 2 --stats stats.json sh -ec '{both}'"))
             .succeeded();
         serde_json::from_slice(&fs::read(self.path("stats.json")).unwrap()).unwrap()
@@ -101,6 +105,17 @@ impl User {
         let left: Vec<_> = fs::read_dir(self.path("tmp")).unwrap().collect();
         assert!(left.is_empty(), "{left:?}");
     }
+}
+
+/// 200 sends between `qedr0` and `qedr1`, in a script that has no single quote of its own.
+pub fn ping_pong_script(wrapper: &str) -> String {
+    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
+    let end = format!("{wrapper} ibv_rc_pingpong -g ${{GID:-0}} -s 64 -n 100 -c -p {port}");
+    let is_listening = format!("grep -qs \":{port:04X} 0*:0000 0A\" /proc/net/tcp /proc/net/tcp6");
+    format!(
+        "{end} -d qedr0 & until {is_listening}; do kill -0 $!; sleep 0.05; done
+         {end} -d qedr1 127.0.0.1; wait $!"
+    )
 }
 
 /// Copies in another process: if ours wrote it, a concurrent fork could keep the file busy.

@@ -90,7 +90,8 @@ fn shared_memory_and_memory_hooks_go_only_on_the_emulator() {
 #[test]
 fn the_libraries_own_files_stand() {
     const TLS: &str = "UCX_TLS=tcp,self\n";
-    let cases: [(&[_], &str); 10] = [
+    const ATOMICS: &str = "MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS";
+    let cases: [(&[_], &str); 15] = [
         (&[("job/ucx.conf", TLS)], "UCX_TLS"),
         (&[("home/ucx.conf", "\u{feff}UCX_TLS = tcp ; why\r\n")], "UCX_TLS"),
         (&[("chosen dir/ucx.conf", "[ours]\nUCX_TLS: tcp")], "UCX_TLS"),
@@ -103,6 +104,11 @@ fn the_libraries_own_files_stand() {
             &[("prefix/etc/libfabric.conf", "FI_MR_CACHE_MONITOR=userfaultfd")],
             "FI_MR_CACHE_MONITOR",
         ),
+        (&[("home/.openmpi/mca-params.conf", "--mca memory patcher\n")], "OMPI_MCA_memory"),
+        (&[("home/.openmpi/mca-params.conf", "/*\nmemory = patcher\n*/\n")], ""),
+        (&[("prefix/etc/libfabric.conf", "FI_PROVIDER=verbs\n")], ATOMICS),
+        (&[("prefix/etc/libfabric.conf", "FI_PROVIDER = verbs\n")], ""),
+        (&[("prefix/etc/libfabric.conf", "\u{feff}FI_PROVIDER=verbs\n\tFI_PROVIDER=verbs\n")], ""),
         (&[("job/ucx.conf", "# UCX_TLS=tcp\n;UCX_TLS=tcp\nUCX_TLSX=1\n")], ""),
     ];
     let emulator = Case { machine: "env UCX_CONFIG_DIR='../chosen dir'", ..EMULATOR };
@@ -152,7 +158,10 @@ fn beside_another_vendors_nic_nothing_is_narrowed() {
 fn each_assignment_follows_its_reason() {
     let script = EMULATOR.output(r#""$0" env --emulate"#);
     let lines: Vec<_> = script.lines().collect();
-    assert_eq!(lines.len(), 2 * (EMULATOR.settings().len() + ["RDMAV_DRIVERS"].len()));
+    assert_eq!(
+        lines.len(),
+        2 * (EMULATOR.settings().len() + ["RDMAV_DRIVERS", "QEDR_RS_DOORBELLS"].len())
+    );
     for pair in lines.chunks(2) {
         assert!(pair[0].starts_with(": \"") && pair[1].starts_with("export "), "{pair:?}");
     }

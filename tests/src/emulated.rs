@@ -15,9 +15,10 @@ use crate::provider::Provider;
 use crate::stock;
 
 /// The provider's settings, which must not leak in from the developer's shell.
-const SETTINGS: [&str; 7] = [
+const SETTINGS: [&str; 8] = [
     "QEDR_RS_DOORBELLS",
     "QEDR_RS_DPM",
+    "QEDR_RS_INLINE",
     "QEDR_RS_STATS",
     "QEDR_RS_STATS_DIR",
     "RDMAV_DRIVERS",

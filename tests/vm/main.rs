@@ -4,6 +4,7 @@
 //! runs them.
 
 mod control;
+mod daemons;
 mod doctor;
 mod early_errors;
 mod growth;

@@ -1,5 +1,6 @@
 //! Reading the files of live counts. Anyone may have put anything in their directory.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
@@ -12,8 +13,10 @@ use qedr_counts::{
     Count, ERRORS, Kind, MAGIC, MAX_FILE_BYTES, PLAIN_REASONS, RECORD_BYTES, Record, VERSION,
     header,
 };
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
+/// Holds the counts of the files that were removed. Its drafts have names that begin the same.
+pub const SUMS_FILE: &str = "ended.sums";
 const FOREIGN: &str = "it is not a file of counts";
 const DAMAGED: &str = "it is damaged";
 
@@ -35,7 +38,7 @@ pub struct Process {
     pub owes_line_to: u64,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Device {
     pub name: String,
     /// Those that exist, so none in a process that has ended.
@@ -46,25 +49,36 @@ pub struct Device {
 }
 
 /// The counts that only rise.
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Totals {
     pub edpm: u64,
     pub ldpm: u64,
     pub sq_doorbells: u64,
     pub signals_added: u64,
+    /// Sends and writes that `QEDR_RS_INLINE=on` could have made inline.
+    pub small_not_inline: u64,
     /// Sends that took the plain doorbell, by reason.
     pub plain: ByName,
     /// Completions that failed, by status.
     pub errors: ByName,
 }
 
-pub type ByName = BTreeMap<&'static str, u64>;
+pub type ByName = BTreeMap<Cow<'static, str>, u64>;
 
 impl Default for Totals {
     fn default() -> Self {
-        let plain = PLAIN_REASONS.map(|(_, reason)| (reason, 0)).into();
-        let errors = ERRORS.map(|(_, status)| (status, 0)).into();
-        Self { edpm: 0, ldpm: 0, sq_doorbells: 0, signals_added: 0, plain, errors }
+        let plain = PLAIN_REASONS.map(|(_, reason)| (reason.into(), 0)).into();
+        let errors = ERRORS.map(|(_, status)| (status.into(), 0)).into();
+        Self {
+            edpm: 0,
+            ldpm: 0,
+            sq_doorbells: 0,
+            signals_added: 0,
+            small_not_inline: 0,
+            plain,
+            errors,
+        }
     }
 }
 
@@ -76,13 +90,14 @@ impl Totals {
             ldpm: get(Count::Ldpm),
             sq_doorbells: get(Count::SqDoorbells),
             signals_added: get(Count::SignalsAdded),
-            plain: PLAIN_REASONS.map(|(count, reason)| (reason, get(count))).into(),
+            small_not_inline: get(Count::SmallNotInline),
+            plain: PLAIN_REASONS.map(|(count, reason)| (reason.into(), get(count))).into(),
             errors: ByName::new(),
         }
     }
 
     fn of_cq(record: &Record) -> Self {
-        let errors = ERRORS.map(|(word, status)| (status, record.get(word))).into();
+        let errors = ERRORS.map(|(word, status)| (status.into(), record.get(word))).into();
         Self { errors, ..Self::default() }
     }
 
@@ -92,7 +107,7 @@ impl Totals {
         added
     }
 
-    fn add(&mut self, other: &Self) {
+    pub fn add(&mut self, other: &Self) {
         self.combine(other, u64::saturating_add);
     }
 
@@ -101,6 +116,7 @@ impl Totals {
         self.ldpm = by(self.ldpm, other.ldpm);
         self.sq_doorbells = by(self.sq_doorbells, other.sq_doorbells);
         self.signals_added = by(self.signals_added, other.signals_added);
+        self.small_not_inline = by(self.small_not_inline, other.small_not_inline);
         for (ours, theirs) in [(&mut self.plain, &other.plain), (&mut self.errors, &other.errors)] {
             for (name, count) in ours {
                 *count = by(*count, theirs.get(name).copied().unwrap_or(0));
@@ -116,17 +132,32 @@ pub fn read_all(
 ) -> io::Result<Vec<Process>> {
     let mut processes = Vec::new();
     for entry in fs::read_dir(directory)? {
-        let path = entry?.path();
+        let entry = entry?;
+        if entry.file_name().as_encoded_bytes().starts_with(SUMS_FILE.as_bytes()) {
+            continue;
+        }
+        let path = entry.path();
         match Process::read(&path) {
             Ok(process) => processes.extend(process),
             // Someone has just removed it.
-            Err(error)
-                if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::NotFound) => {}
+            Err(error) if is_missing(&error) => {}
             Err(error) => skip(&path, error),
         }
     }
     processes.sort_by(|a, b| (a.started, a.pid, &a.file).cmp(&(b.started, b.pid, &b.file)));
     Ok(processes)
+}
+
+/// Opens a file that another user may have made, unless it is a link, a FIFO or a device.
+pub fn open_untrusted(path: &Path) -> Result<File> {
+    ensure!(path.symlink_metadata()?.is_file(), FOREIGN);
+    // In case it has become a link or a FIFO since.
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+    Ok(File::options().read(true).custom_flags(flags).open(path)?)
+}
+
+pub fn is_missing(error: &anyhow::Error) -> bool {
+    error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::NotFound)
 }
 
 impl Process {
@@ -138,10 +169,7 @@ impl Process {
 
     /// `None` if the process is still writing its header.
     fn read(path: &Path) -> Result<Option<Self>> {
-        ensure!(path.symlink_metadata()?.is_file(), FOREIGN);
-        // In case it has become a link or a FIFO since.
-        let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
-        let file = File::options().read(true).custom_flags(flags).open(path)?;
+        let file = open_untrusted(path)?;
         // Asked first, so that the counts of a process that has ended are its last.
         let live = is_locked(&file).context("cannot tell whether its process lives")?;
         let mut first = read_bytes(&file, RECORD_BYTES)?;

@@ -2,18 +2,20 @@
 
 pub mod file;
 mod prometheus;
+mod sums;
 mod table;
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind, IsTerminal};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use self::file::{Process, Totals};
+use self::file::{Process, SUMS_FILE, Totals};
+use self::sums::Ended;
 use crate::output;
 use crate::process::Ending;
 
@@ -31,6 +33,10 @@ pub struct Arguments {
     #[arg(long)]
     prometheus: bool,
 
+    /// With --prometheus: sum by program and device, so that a restart makes no new series
+    #[arg(long, requires = "prometheus")]
+    sum: bool,
+
     /// Keep printing, and show rates in place of totals
     #[arg(long)]
     watch: bool,
@@ -40,7 +46,7 @@ pub struct Arguments {
     #[arg(requires = "watch")]
     interval: Duration,
 
-    /// Remove the files of ended processes, after printing them
+    /// Remove the files of ended processes, after printing them; with --sum, their counts stay in the sums
     #[arg(long)]
     remove_ended: bool,
 }
@@ -75,19 +81,35 @@ struct Recent {
 struct Look {
     at: Instant,
     processes: Vec<Process>,
+    /// What is kept of removed files, if the directory is used with `--sum`.
+    ended: Option<Ended>,
+    skipped_files: usize,
 }
 
 impl Look {
     /// Names each damaged or foreign file that is not among those `named` already.
     fn take(arguments: &Arguments, named: &mut HashSet<PathBuf>) -> Result<Self> {
         let (at, directory) = (Instant::now(), &arguments.directory);
-        let processes = file::read_all(directory, |path, error| {
+        let mut skipped_files = 0;
+        let mut skip = |path: &Path, error: anyhow::Error| {
+            skipped_files += 1;
             if named.insert(path.into()) {
                 output::complain(format_args!("qedr-rs: skipped {path:?}: {error}"));
             }
-        });
+        };
+        let processes = file::read_all(directory, &mut skip);
         let processes = processes.with_context(|| format!("cannot read {directory:?}"))?;
-        Ok(Self { at, processes })
+        // Read last, so that a file which is being removed is in one or the other.
+        let ended = match Ended::read(directory) {
+            Ok(ended) => Some(ended),
+            Err(error) => {
+                if !file::is_missing(&error) {
+                    skip(&directory.join(SUMS_FILE), error);
+                }
+                arguments.sum.then(Ended::default)
+            }
+        };
+        Ok(Self { at, processes, ended, skipped_files })
     }
 
     fn rows(&self, before: Option<&Self>) -> Vec<Row<'_>> {
@@ -108,7 +130,10 @@ impl Look {
     }
 
     /// Goes on past a file that cannot be removed, such as another user's. False if there was one.
-    fn remove_ended(&self, named: &mut HashSet<PathBuf>) -> bool {
+    fn remove_ended(&self, directory: &Path, named: &mut HashSet<PathBuf>) -> Result<bool> {
+        if let Some(ended) = &self.ended {
+            ended.save_with(&self.processes, directory)?;
+        }
         let mut has_removed_all = true;
         for Process { path, .. } in self.processes.iter().filter(|process| !process.live) {
             let error = fs::remove_file(path).err().filter(|e| e.kind() != ErrorKind::NotFound);
@@ -117,7 +142,7 @@ impl Look {
                 output::complain(format_args!("qedr-rs: cannot remove {path:?}: {error}"));
             }
         }
-        has_removed_all
+        Ok(has_removed_all)
     }
 }
 
@@ -128,11 +153,13 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
         if arguments.watch {
             thread::sleep(arguments.interval);
         }
+        let _lock = arguments.remove_ended.then(|| sums::lock(&arguments.directory)).transpose()?;
         let look = Look::take(&arguments, named)?;
-        if !output::print_if_read(render(&arguments, &look.rows(before.as_ref()))?)? {
+        if !output::print_if_read(render(&arguments, &look, before.as_ref())?)? {
             return Ok(Ending::SUCCESS);
         }
-        let has_failed = arguments.remove_ended && !look.remove_ended(named);
+        let has_failed =
+            arguments.remove_ended && !look.remove_ended(&arguments.directory, named)?;
         if !arguments.watch {
             return Ok(Ending::Code(has_failed.into()));
         }
@@ -140,14 +167,20 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
     }
 }
 
-fn render(arguments: &Arguments, processes: &[Row]) -> Result<String> {
+fn render(arguments: &Arguments, look: &Look, before: Option<&Look>) -> Result<String> {
     #[derive(Serialize)]
     struct Json<'a> {
         processes: &'a [Row<'a>],
     }
     const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
+    if let Some(ended) = look.ended.as_ref().filter(|_| arguments.sum) {
+        return Ok(prometheus::by_program(&ended.plus(&look.processes), look.skipped_files));
+    }
+    if arguments.prometheus {
+        return Ok(prometheus::by_process(&look.processes, look.skipped_files));
+    }
+    let processes = &look.rows(before)[..];
     Ok(match (arguments.json, arguments.watch) {
-        _ if arguments.prometheus => prometheus::render(processes),
         (true, true) => serde_json::to_string(&Json { processes })? + "\n",
         (true, false) => serde_json::to_string_pretty(&Json { processes })? + "\n",
         (false, true) if io::stdout().is_terminal() => {

@@ -2,9 +2,13 @@
 
 use super::Row;
 use super::file::{ByName, Device};
+use crate::output::printable;
+
+/// Shown only if some process has such sends.
+const SMALL: &str = "SMALL NOT INLINE";
 
 /// Each column's title, and whether it holds numbers.
-const COLUMNS: [(&str, bool); 12] = [
+const COLUMNS: [(&str, bool); 13] = [
     ("PID", true),
     ("PROGRAM", false),
     ("STATE", false),
@@ -16,20 +20,23 @@ const COLUMNS: [(&str, bool); 12] = [
     ("LDPM", true),
     ("PLAIN", true),
     ("WHY PLAIN", false),
+    (SMALL, true),
     ("ERRORS", false),
 ];
 
 pub fn render(rows: &[Row], shows_rates: bool) -> String {
     let titles = COLUMNS.map(|(title, _)| match title {
-        "SENDS" | "ERRORS" if shows_rates => format!("{title}/s"),
+        "SENDS" | SMALL | "ERRORS" if shows_rates => format!("{title}/s"),
         _ => title.into(),
     });
     let lines: Vec<_> = [titles].into_iter().chain(rows.iter().map(cells)).collect();
-    let widths: [_; COLUMNS.len()] = std::array::from_fn(|column| {
-        lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0)
-    });
+    let has_small = rows.iter().any(|row| row.totals.small_not_inline > 0);
+    let shown = (0..COLUMNS.len()).filter(|&column| COLUMNS[column].0 != SMALL || has_small);
+    let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max();
+    let shown: Vec<_> = shown.map(|column| (column, width(column).unwrap_or(0))).collect();
     let align = |line: &[String; COLUMNS.len()]| {
-        let cells = line.iter().zip(widths).zip(COLUMNS).map(|((cell, width), (_, is_number))| {
+        let cells = shown.iter().map(|&(column, width)| {
+            let (cell, (_, is_number)) = (&line[column], COLUMNS[column]);
             if is_number { format!("{cell:>width$}") } else { format!("{cell:width$}") }
         });
         format!("{}\n", cells.collect::<Vec<_>>().join("  ").trim_end())
@@ -67,22 +74,19 @@ fn cells(row: &Row) -> [String; COLUMNS.len()] {
         share(totals.ldpm.into()),
         share(plain),
         commonest_first(&totals.plain).first().map_or("-", |(reason, _)| reason).into(),
+        amount(totals.small_not_inline.into()),
         list(errors, ", "),
     ]
 }
 
 /// Without those that never happened.
-fn commonest_first(counts: &ByName) -> Vec<(&'static str, u64)> {
-    let mut counts: Vec<_> = counts.clone().into_iter().filter(|&(_, count)| count > 0).collect();
+fn commonest_first(counts: &ByName) -> Vec<(&str, u64)> {
+    let all = counts.iter().map(|(name, &count)| (&**name, count));
+    let mut counts: Vec<_> = all.filter(|&(_, count)| count > 0).collect();
     counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
     counts
 }
 
 fn list(items: impl Iterator<Item = String>, separator: &str) -> String {
     items.reduce(|list, item| list + separator + &item).unwrap_or_else(|| "-".into())
-}
-
-/// Another user's program must not be able to send commands to this terminal.
-fn printable(name: &str) -> String {
-    name.replace(char::is_control, "?")
 }

@@ -1,9 +1,7 @@
 //! The lines for a library's own file that put every job on the NIC.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use memchr::memmem;
 use serde::Serialize;
 
 use crate::middleware::Host;
@@ -50,9 +48,8 @@ impl Configuration {
         Self { file: installation::ucx_file(prefix), lines, shortcut: USE_ENV }
     }
 
-    /// Older releases read no file.
     pub fn of_libfabric(library: &Path) -> Option<Self> {
-        memmem::find(&fs::read(library).ok()?, b"/libfabric.conf")?;
+        installation::reads_libfabric_file(library).then_some(())?;
         let file = installation::libfabric_file(&prefix_of(library)?);
         Some(Self { file, lines: vec!["FI_PROVIDER=verbs".into()], shortcut: ALLOW_VERBS })
     }

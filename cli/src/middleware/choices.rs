@@ -6,12 +6,12 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use super::formats::{self, OPEN_MPI_PREFIX};
 use super::installation::{self, is_library, prefix_of};
 use crate::process::executable::{self, Executable};
 
 /// An installation that a job may use has one of these on `PATH`.
 const TOOLS: [&str; 4] = ["mpiexec", "mpirun", "ucx_info", "fi_info"];
-const OPEN_MPI_PREFIX: &str = "OMPI_MCA_";
 
 pub struct Choice {
     /// As a variable would be named.
@@ -37,22 +37,26 @@ impl Choices {
         });
         let mut all: Vec<_> = in_arguments(arguments).into_iter().chain(variables).collect();
         for file in ucx_files(executables) {
-            all.extend(in_file(&file, "").into_iter().filter(|it| it.name.starts_with("UCX_")));
+            all.extend(in_file(&file, formats::ucx));
         }
-        for prefix in prefixes("libfabric", executables) {
-            all.extend(in_file(&installation::libfabric_file(&prefix), ""));
+        let links = |wanted: &dyn Fn(&PathBuf) -> bool| {
+            executables.iter().any(|program| program.libraries.iter().any(wanted))
+        };
+        let has_old_libfabric = links(&|library| {
+            is_library(library, "libfabric") && !installation::reads_libfabric_file(library)
+        });
+        for prefix in prefixes("libfabric", executables).into_iter().filter(|_| !has_old_libfabric)
+        {
+            all.extend(in_file(&installation::libfabric_file(&prefix), formats::libfabric));
         }
         for file in open_mpi_files(executables) {
-            all.extend(in_file(&file, OPEN_MPI_PREFIX));
+            all.extend(in_file(&file, formats::open_mpi));
         }
         let is_mpich = |library: &PathBuf| {
             library.ends_with("libmpi.so.12") || is_library(library, "libmpich")
         };
-        let links = |wanted: &dyn Fn(&PathBuf) -> bool| {
-            executables.iter().any(|program| program.libraries.iter().any(wanted))
-        };
         if links(&is_mpich) || !links(&|library| is_library(library, "libmpi")) {
-            all.extend(in_file(installation::MPICH_FILE.as_ref(), ""));
+            all.extend(in_file(installation::MPICH_FILE.as_ref(), formats::mpich));
         }
         let has_libfabric = links(&|library| is_library(library, "libfabric"));
         Self { all, links_mpich_with_libfabric: links(&is_mpich) && has_libfabric }
@@ -63,33 +67,21 @@ impl Choices {
     }
 }
 
-/// As `env` and Open MPI's `-x` take them, `NAME=VALUE`, and as MPICH does, `-genv NAME VALUE`.
+/// As `env` takes them, `NAME=VALUE`, as MPICH does, `-genv NAME VALUE`, and as Open MPI does.
 fn in_arguments(arguments: &[&OsStr]) -> Vec<Choice> {
     let words: Vec<_> = arguments.iter().map(|word| word.to_str().unwrap_or_default()).collect();
     let joined = words.iter().filter_map(|word| word.split_once('='));
     let apart = words.windows(3).filter(|words| ["-genv", "-env"].contains(&words[0]));
     let pairs = joined.chain(apart.map(|words| (words[1], words[2])));
-    pairs
-        .map(|(name, value)| Choice { name: name.into(), value: value.into(), file: None })
-        .collect()
+    let pairs = pairs.map(|(name, value)| (name.into(), value.into()));
+    let pairs = pairs.chain(formats::open_mpi_options(&words));
+    pairs.map(|(name, value)| Choice { name, value, file: None }).collect()
 }
 
-/// All four formats are lines of `NAME = VALUE`. A comment needs no care, as its mark stays in the
-/// name. A section of UCX's may be for another CPU, but it is safer to heed it than to overrule it.
-fn in_file(path: &Path, name_prefix: &str) -> Vec<Choice> {
+fn in_file(path: &Path, format: fn(&str) -> formats::Pairs) -> Vec<Choice> {
     let bytes = if path.is_file() { fs::read(path).unwrap_or_default() } else { Vec::new() };
-    let text = String::from_utf8_lossy(&bytes);
-    let pairs = text.trim_start_matches('\u{feff}').lines().rev().filter_map(|line| {
-        // UCX also takes `NAME: VALUE`, and MPICH `NAME:force=VALUE`.
-        let (name, value) = line.split_once([':', '='])?;
-        Some((name.trim(), value.trim_start_matches("force=").trim()))
-    });
-    let choice = |(name, value): (&str, &str)| Choice {
-        name: format!("{name_prefix}{name}"),
-        value: value.into(),
-        file: Some(path.into()),
-    };
-    pairs.map(choice).collect()
+    let pairs = format(&String::from_utf8_lossy(&bytes)).into_iter();
+    pairs.map(|(name, value)| Choice { name, value, file: Some(path.into()) }).collect()
 }
 
 /// The installation of `library` that the command is linked with. If it has none it may load one

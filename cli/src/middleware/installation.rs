@@ -1,6 +1,9 @@
 //! Where an MPI, UCX or libfabric keeps its files.
 
+use std::fs;
 use std::path::{Path, PathBuf};
+
+use memchr::memmem;
 
 /// The directory that holds `bin` and `lib`, given a program or a library under one of them.
 pub fn prefix_of(file: &Path) -> Option<PathBuf> {
@@ -26,6 +29,11 @@ pub fn ucx_file(prefix: &Path) -> PathBuf {
 
 pub fn libfabric_file(prefix: &Path) -> PathBuf {
     etc(prefix).join("libfabric.conf")
+}
+
+/// Older releases of libfabric read no file.
+pub fn reads_libfabric_file(library: &Path) -> bool {
+    fs::read(library).is_ok_and(|bytes| memmem::find(&bytes, b"/libfabric.conf").is_some())
 }
 
 pub fn open_mpi_file(prefix: &Path) -> PathBuf {

@@ -45,8 +45,7 @@ pub fn warnings(nic: &Nic) -> Vec<Warning> {
 
 fn old_firmware(nic: &Nic) -> Option<Warning> {
     let (name, firmware) = (&nic.name, nic.firmware.as_deref()?);
-    let parts = firmware.split('.').map(|part| part.trim().parse().ok());
-    let version: [u32; 4] = parts.collect::<Option<Vec<_>>>()?.try_into().ok()?;
+    let version = nic.firmware_version()?;
     let sound = SOUND_FIRMWARE.map(|part| part.to_string()).join(".");
     (nic.edpm == Some(true) && version < SOUND_FIRMWARE).then(|| Warning {
         code: "old_firmware",

@@ -94,11 +94,14 @@ fn run(
         .with_context(|| format!("cannot enter {}", job.directory.display()))?;
     setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY)?;
     network::set_up(job)?;
-    let session = Session::new(job.provider, None)?;
+    let session = Session::for_command(job.provider, None)?;
     let nics = helper::survey(supervisor, &session)?;
     nics.iter().try_for_each(|nic| nic.ensure_served_by(job.provider))?;
     let library = nics.first().and_then(|nic| nic.provider.as_ref()).context("it has no NIC")?;
-    sender.send(ToHost::Ready { provider: library.to_string_lossy().into() }, &[])?;
+    sender.send(
+        ToHost::Ready { provider: session.original_of(library).to_string_lossy().into() },
+        &[],
+    )?;
     input.recv()?;
 
     let mut command = session.command(&job.command[0]);
@@ -107,7 +110,7 @@ fn run(
     command.args(&job.command[1..]).env(settings::IN_GUEST, "1");
     middleware::apply(&mut command, &Host::guest(&nics), &Executable::all_in(&job.command));
     command.stdin(feed(input, sender.clone())?).stdout(output).stderr(error);
-    let log = ProviderLog::attach(&mut command, session.directory());
+    let log = ProviderLog::attach(&mut command, &session)?;
     let ending = supervisor.run(&mut command);
     // Whatever is left would keep the streams open.
     drop(command);

@@ -17,7 +17,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::thread;
@@ -31,10 +31,10 @@ use qedr_vm::{Board, Hardware, Log, Logs, Settings};
 
 use self::job::Job;
 use self::qemu::Qemu;
-use crate::emulation::{self, Options};
-use crate::passes;
+use crate::emulation::Options;
 use crate::process::{Ending, Supervisor};
 use crate::provider::Provider;
+use crate::{output, passes};
 
 pub struct Outcome {
     pub ending: Ending,
@@ -108,12 +108,15 @@ fn settings(options: &Options) -> Result<Settings> {
 
 fn logs(options: &Options) -> Result<Logs> {
     let stderr = || io::stderr().as_fd().try_clone_to_owned().map(File::from);
-    let create = |flag, path: &Path| {
-        emulation::create(path).map(|file| Log { name: format!("{flag} {}", path.display()), file })
+    let log = |flag, path: &Option<PathBuf>, create: fn(&Path) -> Result<File>| {
+        let named = |path: &Path| {
+            create(path).map(|file| Log { name: format!("{flag} {}", path.display()), file })
+        };
+        path.as_deref().map(named).transpose()
     };
     Ok(Logs {
-        pcap: options.pcap.as_deref().map(|path| create("--pcap", path)).transpose()?,
-        record: options.record.as_deref().map(|path| create("--record", path)).transpose()?,
+        pcap: log("--pcap", &options.pcap, output::create_binary)?,
+        record: log("--record", &options.record, output::create)?,
         trace: options
             .trace
             .then(stderr)

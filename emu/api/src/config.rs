@@ -4,6 +4,9 @@ use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 
+#[cfg(feature = "clap")]
+use crate::spelling::AnySpelling;
+
 /// The variable that names the run's directory.
 pub const DIRECTORY_VARIABLE: &str = "QEDR_EMU_DIR";
 /// In the directory: a [`Config`] as JSON.
@@ -14,12 +17,16 @@ pub const QUIRKS_FILE: &str = "quirks.json";
 pub const TALLY_DIRECTORY: &str = "tallies";
 /// In the directory, with a NIC's index after it: the QP numbers that no process will free.
 pub const LEAKS_FILE: &str = "leaks";
+/// In the directory: where [`PROVIDER_LINK`] is, which a process may write after it has dropped root.
+pub const SERVED_DIRECTORY: &str = "served";
 /// In the directory: a link to the library that first served a device.
-pub const PROVIDER_LINK: &str = "provider";
+pub const PROVIDER_LINK: &str = "served/provider";
 /// In the directory: a link to the file of `--record`.
 pub const RECORD_LINK: &str = "record";
 /// In the directory: a link to the file of `--pcap`, which already has its header.
 pub const PCAP_LINK: &str = "pcap";
+/// With this after either link's name: the file for a process that may not open the link's target.
+pub const SPOOL_EXTENSION: &str = "spool";
 /// In the directory: a link to the provider that must serve the devices, or must not.
 pub const OUR_PROVIDER_LINK: &str = "libqedr_rs.so";
 
@@ -60,6 +67,7 @@ pub struct Device {
 
     /// Behave like an older, more limited or different kernel (comma-separated)
     #[cfg_attr(feature = "clap", arg(long, value_name = "LIMIT", value_delimiter = ','))]
+    #[cfg_attr(feature = "clap", arg(value_parser = AnySpelling::<KernelLimit>::default()))]
     pub kernel: Vec<KernelLimit>,
 
     /// DPM windows in each context [default: one for each CPU]
@@ -107,6 +115,7 @@ pub enum KernelLimit {
 pub struct Quirks {
     /// Present a NIC on which one of this provider's inferences is false (comma-separated)
     #[cfg_attr(feature = "clap", arg(long, value_delimiter = ','))]
+    #[cfg_attr(feature = "clap", arg(value_parser = AnySpelling::<Quirk>::default()))]
     pub quirk: Vec<Quirk>,
 
     /// Raise an event whenever a CQ is armed over an unpolled CQE, even one that has had its event

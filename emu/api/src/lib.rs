@@ -6,6 +6,8 @@
 mod call;
 pub mod config;
 mod record;
+#[cfg(feature = "clap")]
+pub mod spelling;
 mod stats;
 pub mod sysfs;
 

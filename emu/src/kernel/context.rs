@@ -98,7 +98,10 @@ impl Caller<'_> {
         let bytes = (length as u64).checked_next_multiple_of(PAGE_BYTES).ok_or(Errno::EINVAL)?;
         if key == DOORBELL_KEY {
             require(bytes == doorbell_bytes(device), Errno::EINVAL)?;
-            let start = memory::map_pages(length, device.inert)?;
+            let start = match device.inert {
+                true => memory::map_pages(length)?,
+                false => memory::map_doorbells(length, self.nic_index())?,
+            };
             trap::watch(trap::Page {
                 addresses: start..start + bytes,
                 nic: self.nic_index(),
@@ -108,7 +111,7 @@ impl Caller<'_> {
         }
         let (queue, qp) =
             self.recorded_queue(key).filter(|_| bytes == PAGE_BYTES).ok_or(Errno::EINVAL)?;
-        let address = memory::map_pages(length, true)?;
+        let address = memory::map_pages(length)?;
         match qp {
             Some(id) => self.with_qp(id, |nic, _| nic.set_record(queue, address)),
             None => self.nic().set_record(queue, address),

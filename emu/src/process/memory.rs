@@ -136,16 +136,17 @@ fn map(length: usize, rights: i32, flags: i32, file: i32) -> Result<NonNull<libc
     NonNull::new(address).filter(|_| address != libc::MAP_FAILED).ok_or_else(Errno::last)
 }
 
-/// Zeroed pages, for the program to unmap. Those that are not `accessible` raise SIGBUS.
-pub fn map_pages(length: usize, accessible: bool) -> Result<u64> {
+/// Zeroed pages, for the program to unmap.
+pub fn map_pages(length: usize) -> Result<u64> {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_POPULATE;
+    map(length, libc::PROT_READ | libc::PROT_WRITE, flags, -1).map(|start| start.as_ptr() as u64)
+}
+
+/// Pages that raise SIGBUS. As on a card, `/proc/PID/maps` shows the NIC's node for them.
+pub fn map_doorbells(length: usize, nic: usize) -> Result<u64> {
+    let empty = memfd_create(&*format!("/dev/infiniband/uverbs{nic}"), MFdFlags::MFD_CLOEXEC)?;
     let rights = libc::PROT_READ | libc::PROT_WRITE;
-    let address = if accessible {
-        map(length, rights, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_POPULATE, -1)
-    } else {
-        let empty = memfd_create("qedr-doorbells", MFdFlags::MFD_CLOEXEC)?;
-        map(length, rights, libc::MAP_SHARED, empty.as_raw_fd())
-    };
-    address.map(|address| address.as_ptr() as u64)
+    map(length, rights, libc::MAP_SHARED, empty.as_raw_fd()).map(|start| start.as_ptr() as u64)
 }
 
 /// Counters that are the contents of `file`, and so outlive a process that is killed.
