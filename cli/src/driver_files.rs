@@ -12,6 +12,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use nix::unistd::{AccessFlags, access};
 
 const MARKER: &[u8] = b"# `qedr-rs disable` removes this line and the next.\n";
 /// For a system without the stock provider.
@@ -53,15 +54,30 @@ impl DriverFiles {
         files.filter_map(|(path, text)| Some((path.as_path(), lines(text).find_map(our_stem)?)))
     }
 
-    /// Puts the provider with this stem ahead of any other for these NICs. Returns the files it
-    /// changed.
-    pub fn add(&self, stem: &Path) -> Result<Vec<PathBuf>> {
+    /// The files to which our entry belongs. If there is none, it needs a new one.
+    fn needing_entry(&self) -> Vec<&(PathBuf, Vec<u8>)> {
         let is_rival = |line| driver_name(line) == Some(b"qedr") || our_stem(line).is_some();
         let files = self.files.iter();
         let mut chosen: Vec<_> = files.clone().filter(|(_, it)| lines(it).any(is_rival)).collect();
         if chosen.is_empty() {
             chosen.extend(files.filter(|(path, _)| path.ends_with(OWN_FILE)));
         }
+        chosen
+    }
+
+    /// Fails if this user is not allowed to [`DriverFiles::add`].
+    pub fn ensure_writable(&self) -> Result<()> {
+        let mut paths = Vec::from_iter(self.needing_entry().into_iter().map(|(path, _)| path));
+        paths.extend(paths.is_empty().then_some(&self.directory));
+        paths.into_iter().try_for_each(|path| {
+            access(path, AccessFlags::W_OK).map_err(io::Error::from).map_err(cannot_change(path))
+        })
+    }
+
+    /// Puts the provider with this stem ahead of any other for these NICs. Returns the files it
+    /// changed.
+    pub fn add(&self, stem: &Path) -> Result<Vec<PathBuf>> {
+        let chosen = self.needing_entry();
         if chosen.is_empty() {
             let path = self.directory.join(OWN_FILE);
             create(&path, &with_entry(b"", stem)).map_err(cannot_change(&path))?;

@@ -57,8 +57,8 @@ enum Action {
     Selftest(selftest::Arguments),
     /// Show the live counts that programs keep in QEDR_RS_STATS_DIR
     Stats(counts::Arguments),
-    /// Make this the system's provider for FastLinQ NICs
-    Enable,
+    /// Test the card, and make this the system's provider for FastLinQ NICs
+    Enable(selftest::Options),
     /// Undo `enable`
     Disable,
     /// Print a shell's completion script
@@ -89,7 +89,7 @@ fn main() -> ExitCode {
         Action::Doctor(arguments) => doctor::run(arguments),
         Action::Selftest(arguments) => selftest::run(arguments),
         Action::Stats(arguments) => counts::run(arguments),
-        Action::Enable => enable::enable(),
+        Action::Enable(options) => enable::enable(&options),
         Action::Disable => enable::disable(),
         Action::Completions { shell } => packaging::print_completions(&Arguments::command(), shell),
         Action::PackageFiles { prefix } => packaging::write_files(Arguments::command(), &prefix),

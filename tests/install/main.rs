@@ -6,6 +6,7 @@ mod doctor;
 mod enable;
 mod output;
 mod packages;
+mod passes;
 mod processes;
 mod run;
 mod selftest;

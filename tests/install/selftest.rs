@@ -24,6 +24,15 @@ fn exceptions(ran: &Ran) -> Vec<String> {
     lines.filter(|line| !line.ends_with("passed, passed, -")).collect()
 }
 
+fn avoided_by_stock_s_doorbells(check: &str) -> String {
+    format!("{check}: failed, passed, QEDR_RS_DOORBELLS=stock")
+}
+
+fn check<'a>(report: &'a Value, name: &str) -> &'a Value {
+    let mut checks = report["links"][0]["checks"].as_array().unwrap().iter();
+    checks.find(|check| check["name"] == name).expect(name)
+}
+
 /// Starts the listening host, and returns where it listens.
 fn listen(user: &User, options: &str) -> (Child, String) {
     let mut command = user.command("timeout");
@@ -51,6 +60,13 @@ fn two_ports_pass_on_every_path() {
     let times = row(&ran, "64 bytes, inline");
     assert!(times.len() == 2 && !times.contains(&"-"), "{ran:#?}");
     assert!(ran.stderr.contains("every opcode by EDPM"), "{ran:#?}");
+    assert!(!ran.stderr.contains("Error"), "{ran:#?}");
+    for case in ["inline, EDPM", "not inline, LDPM", "1 in 64 signalled, stock"] {
+        assert!(row(&ran, case)[0].contains(" to "), "{case} has no range: {ran:#?}");
+    }
+    assert!(!ran.stdout.contains("faster") && !ran.stdout.contains("aborting"), "{ran:#?}");
+    let ran = ran.printed("so does every shortcut").printed("no conclusion is drawn");
+    let ran = ran.printed("Next:").printed("`sudo qedr-rs enable`");
     ran.printed("two ports, emulated").printed("times are the emulator's").printed("libqedr-rdmav");
     user.assert_no_temporary_file();
 }
@@ -60,7 +76,66 @@ fn it_says_what_it_could_not_try() {
     let ran = User::new().qedr_rs("selftest --emulate --device qedr1 --kernel no-atomics");
     assert_eq!(row(&ran, "SEND"), ["30 ok", "10 ok", "not tried"]);
     assert_eq!(row(&ran, "ATOMIC_CMP_AND_SWP"), ["not tried", "not tried", "-"]);
-    ran.succeeded().printed("Could not try EDPM: it does not work in loopback");
+    assert!(!ran.stdout.contains("inline, EDPM"), "{ran:#?}");
+    let ran = ran.succeeded().printed("Could not try EDPM: it does not work in loopback");
+    ran.printed("Not tried: edpm.").printed("so does every shortcut");
+}
+
+#[test]
+fn in_loopback_ldpm_tries_every_shortcut() {
+    let user = User::new();
+    let report = user.qedr_rs("selftest --emulate --json --device qedr0").succeeded().json();
+    assert_eq!(report["conclusion"], "passed");
+    for name in ["look-ahead", "added-signals", "windows", "thread-domains"] {
+        let counts = &check(&report, name)["ours"]["counts"];
+        assert!(counts["ldpm"].as_u64() > Some(64), "{name}: {counts}");
+    }
+    let quirks = "one-window,rq-doorbell-per-receive,eager-cq-overflow,exact-cq-arming";
+    let failing = ["receive-lists", "full-cq", "polled-armed-cq", "windows", "thread-domains"];
+    let options =
+        format!("--device qedr0 --timeout 2 --quirk {quirks} --check {}", failing.join(","));
+    let ran = user.qedr_rs(&format!("selftest --emulate --json {options}")).exited(1);
+    assert_eq!(exceptions(&ran), failing.map(avoided_by_stock_s_doorbells));
+}
+
+#[test]
+fn names_are_taken_as_people_type_them() {
+    let user = User::new();
+    let spellings = [
+        "--check EDPM,Full_CQ --device 'qedr1, qedr0'",
+        "--check ' edpm, full-cq,' --device 'QEDR1 qedr0:1' --timeout 9s --gid-index ' 0'",
+        "--device qedr1, qedr0 --check edpm full-cq",
+    ];
+    for options in spellings {
+        let report =
+            user.qedr_rs(&format!("selftest --emulate --json {options}")).succeeded().json();
+        let names = |key: &str| {
+            let all = report["links"][0][key].as_array().unwrap().iter();
+            Vec::from_iter(all.map(|it| it["name"].as_str().unwrap().to_owned()))
+        };
+        assert_eq!([names("checks"), names("ends")], [["edpm", "full-cq"], ["qedr1", "qedr0"]]);
+        assert_eq!(report["conclusion"], "incomplete");
+    }
+    user.qedr_rs("selftest --emulate --check edpm,fulcq").refused(2, "full-cq");
+    user.qedr_rs("selftest --emulate --check ,").refused(2, "--check needs a name");
+    user.qedr_rs("selftest --emulate --timeout 0").refused(2, "whole seconds");
+}
+
+#[test]
+fn there_is_a_report_when_the_first_send_fails() {
+    let summary = |ran: Ran| {
+        let report = ran.exited(1).json();
+        let link = &report["links"][0];
+        assert_eq!(json!([report["passed"], link["checks"]]), json!([false, []]));
+        assert_eq!(link["ends"][0]["firmware"], "8.59.1.0");
+        assert!(link["first_send"]["ours"]["reason"].is_string(), "{report:#}");
+        json!([report["conclusion"], link["first_send"]["stock"]["result"]])
+    };
+    let ran = User::new().qedr_rs("selftest --emulate --json --lose-packets 1");
+    assert_eq!(summary(ran), json!(["no_link", "failed"]));
+    let user = shim::user_with("crash-at-qp");
+    let ran = user.qedr_rs(&format!("selftest --emulate --json {WRITE_ONLY}"));
+    assert_eq!(summary(ran), json!(["worse_than_stock", "passed"]));
 }
 
 #[test]
@@ -87,8 +162,8 @@ fn a_stray_client_is_named() {
 fn failures_fail_it() {
     let user = User::new();
     let ran = user.qedr_rs("selftest --emulate --lose-packets 1").exited(1);
-    assert!(ran.stderr.contains("on the stock provider either"), "{ran:#?}");
     assert!(ran.stderr.contains("cannot exchange a plain SEND"), "{ran:#?}");
+    ran.printed("on the stock provider either").printed("`qedr-rs selftest --device qedr0`");
 
     let ran = user.qedr_rs("selftest --emulate --fail-mmap 20 --check ldpm,recovery").exited(1);
     assert_eq!(row(&ran, "SEND"), ["-", "10 ok", "-"]);
@@ -118,24 +193,26 @@ fn the_json_tells_one_system_from_another() {
         json!({"doorbell": "plain", "opcode": "SEND", "result": "passed", "requests": 30});
     assert_eq!(checks[0]["ours"]["opcodes"][0], first_cell);
     // Without these, the checks would pass on plain doorbells and prove nothing.
-    let counts =
-        |name| &checks.iter().find(|check| check["name"] == name).unwrap()["ours"]["counts"];
+    let counts = |name| &check(&report, name)["ours"]["counts"];
     for (name, key) in
         [("look-ahead", "edpm"), ("added-signals", "signals_added"), ("recovery", "edpm")]
     {
         assert!(counts(name)[key].as_u64() > Some(64), "{name}: {}", counts(name));
     }
     assert!(checks.last().unwrap()["stock"]["latencies"][0]["median_us"].is_f64(), "{report:#}");
+    let speed = &link["speed"];
+    assert_eq!(speed["timings"].as_array().unwrap().len(), 6, "{speed:#}");
+    assert_eq!(json!([report["conclusion"], speed["comparisons"]]), json!(["passed", []]));
 }
 
 /// Only the checks named may fail, only on our provider, and the setting must avoid it.
 fn assert_caught(quirk: &str, checks: &[&str]) {
     let ran =
         User::new().qedr_rs(&format!("selftest --emulate --json --timeout 3 --quirk {quirk}"));
-    let expected =
-        checks.iter().map(|name| format!("{name}: failed, passed, QEDR_RS_DOORBELLS=stock"));
+    let expected = checks.iter().copied().map(avoided_by_stock_s_doorbells);
     assert_eq!(exceptions(&ran), Vec::from_iter(expected), "{}", ran.stdout);
-    assert_eq!(ran.exited(1).json()["passed"], false);
+    let report = ran.exited(1).json();
+    assert_eq!(json!([report["passed"], report["conclusion"]]), json!([false, "shortcuts_failed"]));
 }
 
 #[test]
@@ -154,7 +231,8 @@ fn an_eager_overflow_is_caught_and_explained() {
     let ran = User::new().qedr_rs("selftest --emulate --quirk eager-cq-overflow --check full-cq");
     let ran = ran.exited(1).printed("FAILED: full-cq").printed("a CQ overflowed");
     let ran = ran.printed("The inference: a CQ does not overflow").printed("Stock passes");
-    ran.printed("QEDR_RS_DOORBELLS=stock avoids it");
+    let ran = ran.printed("QEDR_RS_DOORBELLS=stock avoids it").printed("shortcuts are not safe");
+    ran.printed("`sudo qedr-rs enable` makes this provider the default, without the shortcuts");
 }
 
 #[test]
@@ -163,7 +241,7 @@ fn the_settings_are_obeyed_and_reported() {
     let quirks = "--quirk one-window,rq-doorbell-per-receive,eager-cq-overflow";
     let ran =
         user.shell(&format!("QEDR_RS_DOORBELLS=stock \"$QEDR_RS\" selftest --emulate {quirks}"));
-    ran.succeeded().printed("setting     QEDR_RS_DOORBELLS=stock");
+    ran.succeeded().printed("setting     QEDR_RS_DOORBELLS=stock").printed("too little was tried");
 
     let options = "--quirk one-window --check edpm,windows,send-lists";
     let ran = user.shell(&format!("QEDR_RS_DPM=Off \"$QEDR_RS\" selftest --emulate {options}"));
@@ -230,10 +308,11 @@ fn a_signal_ends_it_at_both_hosts_and_leaves_nothing() {
 
 #[test]
 fn a_nic_that_does_not_flush_its_own_peer_is_caught() {
-    let options = "--json --timeout 2 --quirk no-self-flush --check early-flush,qp-reuse";
+    let options =
+        "--json --timeout 2 --quirk no-self-flush --check early-error,early-flush,qp-reuse";
     let ran = User::new().qedr_rs(&format!("selftest --emulate {options}")).exited(1);
     assert_eq!(exceptions(&ran), ["early-flush: failed, passed, -"]);
-    ran.printed("a QP in ERR raised no event");
+    ran.printed("a QP in ERR raised no event").printed("no_worse_than_stock");
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! What the first release (commit 67e739c) left on a system, and what it printed.
 //!
 //! `version1/` holds that build's own output. In `enable.json`, `@LIB@` stands for the directory of
-//! libibverbs, and `library` and `links` are what `qedr-rs-enabled/` held.
+//! libibverbs, and `library` and `links` are what `qedr-rs-enabled/` held. `selftest.json` is from
+//! a later release, the first to have that report.
 
 use std::collections::BTreeMap;
 
@@ -81,4 +82,17 @@ fn doctor_keeps_its_json() {
         "ulimit -l 64; \"$QEDR_RS\" run --emulate --kernel no-dpm \"$QEDR_RS\" doctor --json";
     let now = User::new().shell(doctor).exited(1).json();
     assert!(extends(&now, &then), "{now:#}");
+}
+
+#[test]
+fn selftest_keeps_its_json() {
+    let then: Value = serde_json::from_str(include_str!("version1/selftest.json")).unwrap();
+    let user = User::new();
+    for (at, name) in ["ldpm", "latency"].into_iter().enumerate() {
+        let now = user.qedr_rs(&format!("selftest --emulate --json --check {name}")).succeeded();
+        // Only the first entry of an array is compared.
+        let mut then = then.clone();
+        then["links"][0]["checks"].as_array_mut().unwrap().rotate_left(at);
+        assert!(extends(&now.json(), &then), "{}", now.stdout);
+    }
 }

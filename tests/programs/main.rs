@@ -9,6 +9,7 @@ mod mpi;
 mod pair;
 mod perftest;
 mod pyverbs;
+mod quirks;
 mod rdmacm;
 mod releases;
 mod settings;

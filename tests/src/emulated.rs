@@ -26,6 +26,15 @@ const SETTINGS: [&str; 8] = [
     "VERBS_LOG_LEVEL",
 ];
 
+/// Every value of `--quirk`.
+pub const QUIRKS: [&str; 5] = [
+    "one-window",
+    "rq-doorbell-per-receive",
+    "eager-cq-overflow",
+    "exact-cq-arming",
+    "no-self-flush",
+];
+
 /// A random loopback address, so that tests can run side by side.
 pub fn unique_address() -> Ipv4Addr {
     Ipv4Addr::new(127, fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255))

@@ -27,7 +27,7 @@ mod waiting;
 
 pub use artefacts::{release_directory, workspace_root};
 pub use body::Body;
-pub use emulated::{Emulated, Running, unique_address};
+pub use emulated::{Emulated, QUIRKS, Running, unique_address};
 pub use habit::Habit;
 pub use outcome::Outcome;
 pub use provider::Provider;

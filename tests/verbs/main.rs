@@ -29,6 +29,7 @@ mod list_heads;
 mod logging;
 mod opcodes;
 mod quiet_data_path;
+mod quirks;
 mod races;
 mod retention;
 mod shared_receives;

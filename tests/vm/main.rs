@@ -14,6 +14,7 @@ mod nic;
 mod numbers;
 mod options;
 mod packages;
+mod passes;
 mod pyverbs;
 mod run;
 mod selftest;

@@ -131,7 +131,7 @@ fn has_tcp_listener() -> bool {
         .any(|table| fs::read_to_string(table).unwrap().contains(LISTEN))
 }
 
-fn has_cm_listener() -> bool {
+pub fn has_cm_listener() -> bool {
     let rdma = qedr_module::program("rdma", "iproute2").unwrap();
     output_of(Command::new(rdma).args(["resource", "show", "cm_id"])).contains("LISTEN")
 }

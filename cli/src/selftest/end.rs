@@ -12,11 +12,13 @@ use qedr_client::{Channel, Completion, Context, Cq, Link, Pd, Qp, QpConfig};
 use serde::{Deserialize, Serialize};
 
 use super::peer::Peer;
-use super::ports::Port;
+use super::ports::{Bursts, Port};
 use crate::provider::Provider;
 
-/// Depth beyond a check's needs, so that only the check of a full CQ comes near an overflow.
-pub const SPARE_CQES: usize = 128;
+/// Depth beyond the most completions that a check can leave unpolled, so that only the check of a
+/// full CQ comes near an overflow, however the threads are scheduled. It covers the 192 entries that
+/// `--quirk eager-cq-overflow` withholds, and the polls that the NIC has not heard of.
+pub const SPARE_CQES: usize = 256;
 /// How long a check repeats itself on hardware, in each direction, to give races a chance.
 const ROUNDS_LAST: Duration = Duration::from_millis(250);
 const LEAST_ROUNDS: usize = 2;
@@ -95,6 +97,10 @@ impl<'a> End<'a> {
 
     pub fn is_loopback(&self) -> bool {
         self.ours.gid == self.theirs.gid
+    }
+
+    pub fn bursts(&self) -> Bursts {
+        Bursts::between(self.ports(), self.is_loopback())
     }
 
     /// A CQ for at most `waiting` completions, with room to spare.

@@ -53,6 +53,9 @@ fn over(stream: TcpStream) -> Result<Peer> {
 }
 
 fn resolve(text: &str) -> Result<Vec<SocketAddr>> {
-    let addresses = text.to_socket_addrs().or_else(|_| (text, DEFAULT_PORT).to_socket_addrs());
+    let text = text.trim();
+    // An IPv6 address may have its brackets without a port too.
+    let with_default_port = |_| (text.trim_matches(['[', ']']), DEFAULT_PORT).to_socket_addrs();
+    let addresses = text.to_socket_addrs().or_else(with_default_port);
     Ok(addresses.with_context(|| format!("cannot find {text}"))?.collect())
 }

@@ -1,11 +1,13 @@
 //! The self-test of one link: finds GIDs that work, runs each check, and looks into each failure.
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 
-use super::checks::{Check, Findings};
-use super::ports::{self, Port};
-use super::report::{CheckReport, EndReport, LinkKind, LinkReport, Outcome};
+use super::checks::{Check, Findings, Latency};
+use super::conclusion::Conclusion;
+use super::ports::{self, Bursts, Port};
+use super::report::{CheckReport, EndReport, FirstSend, LinkKind, LinkReport, Outcome};
 use super::runner::{Runner, Trial};
+use super::speed::Speed;
 use super::work::{Job, Probed, Setup};
 use crate::nic::Gid;
 use crate::output;
@@ -48,31 +50,70 @@ impl<'a> Link<'a> {
     }
 
     pub fn test(&self, checks: &[Check]) -> Result<LinkReport> {
-        let (gids, ours) = self.find_gids()?;
         let [first, second] = self.names();
-        output::complain(format_args!(
-            "Testing between {first} and {second}, by {} GIDs",
-            gids[0].kind
-        ));
-        let stock = self.probe(Provider::Stock, gids)?;
-        let stock_failure = stock.as_ref().err();
-        let check = |&check: &Check| self.check(check, gids, stock_failure);
+        let pairs = ports::gids_to_try(&self.ports, self.is_here == [true; 2])?;
+        output::complain(format_args!("Testing one SEND between {first} and {second}"));
+        let (gids, ours) = self.find_gids(Provider::Ours, &pairs)?;
+        let (_, stock) = match ours {
+            Ok(_) => self.find_gids(Provider::Stock, &[gids])?,
+            Err(_) => self.find_gids(Provider::Stock, &pairs)?,
+        };
+        let is_loopback = match &ours {
+            Ok(probed) => probed.is_loopback,
+            Err(_) => self.is_here == [true; 2] && first == second,
+        };
+        let first_send = FirstSend { ours: Outcome::of(&ours), stock: Outcome::of(&stock) };
+        // Without a link nothing else can work, and each check would wait out its retries.
+        let checks = if ours.is_ok() { checks } else { &[] };
+        if ours.is_err() {
+            output::complain(format_args!("{first} and {second} cannot exchange a plain SEND"));
+        }
+
+        let (mut reports, mut speed) = (Vec::new(), None);
+        for (number, &check) in (1..).zip(checks) {
+            let subject = check.describe().0;
+            output::complain(format_args!("Testing {subject} ({number} of {})", checks.len()));
+            let mut report = self.check(check, gids, stock.as_ref().err())?;
+            if check == Check::Latency && report.ours.has_passed() {
+                match self.time(gids, is_loopback, report.stock.has_passed())? {
+                    Ok(measured) => speed = Some(measured),
+                    failure => report.ours = Outcome::of(&failure),
+                }
+            }
+            if report.ours.has_failed() {
+                report.avoided_by = self.find_remedy(check, gids)?;
+            }
+            reports.push(report);
+        }
+
         let mut ends = [0, 1].map(|at| EndReport { port: self.ports[at].clone(), gid: gids[at] });
         if !self.is_here[0] {
             ends.reverse();
         }
         Ok(LinkReport {
-            kind: match ours.is_loopback {
+            kind: match is_loopback {
                 true => LinkKind::Loopback,
                 false if self.is_here == [true; 2] => LinkKind::TwoPorts,
                 false => LinkKind::TwoHosts,
             },
-            emulated: self.ports.iter().any(|port| port.emulated),
+            emulated: self.is_emulated(),
             ends,
-            checks: checks.iter().map(check).collect::<Result<_>>()?,
+            conclusion: Conclusion::of_link(&first_send, &reports, self.has_shortcuts()),
+            first_send,
+            checks: reports,
+            speed,
             qp_numbers: stock.as_ref().ok().and_then(|stock| stock.qp_numbers),
             stock_provider: stock.ok().and_then(|stock| stock.library),
         })
+    }
+
+    /// Whether both ends take them, which they do unless the user has asked for stock's doorbells.
+    fn has_shortcuts(&self) -> bool {
+        !self.ports.iter().any(Port::has_stock_doorbells)
+    }
+
+    fn is_emulated(&self) -> bool {
+        self.ports.iter().any(|port| port.emulated)
     }
 
     fn names(&self) -> [&str; 2] {
@@ -84,33 +125,35 @@ impl<'a> Link<'a> {
         Setup { provider, ends: [0, 1].map(end), patience: self.runner.patience }
     }
 
-    fn probe(&self, provider: Provider, gids: [Gid; 2]) -> Result<Result<Probed, String>> {
-        let job = Job::Probe(self.setup(provider, gids));
-        Ok(self.runner.run(&job, &[STOCK_DOORBELLS, DPM_OFF])?.result)
-    }
-
-    /// Without a link nothing else can work, and each check would wait out its retries.
-    fn find_gids(&self) -> Result<([Gid; 2], Probed)> {
-        let pairs = ports::gids_to_try(&self.ports, self.is_here == [true; 2])?;
+    /// The first of `pairs` that carries a SEND each way. If none does, it gives the very first,
+    /// with the reason for each.
+    fn find_gids(
+        &self,
+        provider: Provider,
+        pairs: &[[Gid; 2]],
+    ) -> Result<([Gid; 2], Result<Probed, String>)> {
         let mut failures = Vec::new();
-        for &gids in &pairs {
-            match self.probe(Provider::Ours, gids)? {
-                Ok(probed) => return Ok((gids, probed)),
+        for &gids in pairs {
+            let job = Job::Probe(self.setup(provider, gids));
+            match self.runner.run(&job, &[STOCK_DOORBELLS, DPM_OFF])?.result {
+                Ok(probed) => return Ok((gids, Ok(probed))),
                 Err(why) => failures.push(format!("by {} GIDs, {why}", gids[0].kind)),
             }
         }
-        let [first, second] = self.names();
-        let failure =
-            format!("{first} and {second} cannot exchange a plain SEND ({})", failures.join("; "));
-        for gids in pairs {
-            if self.probe(Provider::Stock, gids)?.is_ok() {
-                bail!("{failure}, though they can on the stock provider, so the fault is ours");
-            }
-        }
-        bail!(
-            "{failure}, on the stock provider either; choose ports that reach each other with \
-             --device and --gid-index"
-        )
+        Ok((pairs[0], Err(failures.join("; "))))
+    }
+
+    fn run(
+        &self,
+        check: Check,
+        provider: Provider,
+        gids: [Gid; 2],
+        settings: &[Setting],
+    ) -> Result<Outcome> {
+        let settings = Vec::from_iter(settings.iter().copied().chain(check.setting()));
+        let job = Job::Check(self.setup(provider, gids), check);
+        let Trial::<Findings> { result, counts } = self.runner.run(&job, &settings)?;
+        Ok(Outcome::new(result, counts))
     }
 
     fn check(
@@ -119,28 +162,52 @@ impl<'a> Link<'a> {
         gids: [Gid; 2],
         stock_failure: Option<&String>,
     ) -> Result<CheckReport> {
-        let (subject, inference) = check.describe();
-        let run = |provider, settings: &[Setting]| -> Result<Outcome> {
-            let settings = Vec::from_iter(settings.iter().copied().chain(check.setting()));
-            let job = Job::Check(self.setup(provider, gids), check);
-            let Trial::<Findings> { result, counts } = self.runner.run(&job, &settings)?;
-            Ok(Outcome::new(result, counts))
-        };
-        output::complain(format_args!("Testing {subject}"));
-        let ours = run(Provider::Ours, &[])?;
+        let mut ours = self.run(check, Provider::Ours, gids, &[])?;
+        let is_borne_out = check.is_borne_out_by(ours.counts.as_ref());
+        if ours.has_passed() && self.has_shortcuts() && !is_borne_out {
+            ours = Outcome::not_tried("no send found its queue idle".into());
+        }
         let stock = match stock_failure {
-            None => run(Provider::Stock, &[])?,
+            None => self.run(check, Provider::Stock, gids, &[])?,
             Some(why) => Outcome::not_tried(format!("it cannot send at all ({why})")),
         };
-        let mut avoided_by = None;
-        for remedy in REMEDIES.into_iter().filter(|_| ours.has_failed()) {
+        let inference = check.describe().1;
+        Ok(CheckReport { name: check, inference, ours, stock, avoided_by: None })
+    }
+
+    /// The settings with which a check that has failed passes.
+    fn find_remedy(&self, check: Check, gids: [Gid; 2]) -> Result<Option<String>> {
+        // A run that changed nothing could pass only by luck, which must not count as a remedy.
+        let is_in_force = |setting: &Setting| {
+            let by_user = |port: &Port| match setting.name == DPM_OFF.name {
+                true => port.dpm_off,
+                false => port.has_stock_doorbells(),
+            };
+            check.setting().is_some_and(|own| own.name == setting.name)
+                || self.ports.iter().filter(|port| port.fastlinq).all(by_user)
+        };
+        for remedy in REMEDIES.into_iter().filter(|remedy| !remedy.iter().any(is_in_force)) {
             let words = Vec::from_iter(remedy.iter().map(Setting::to_string)).join(" ");
             output::complain(format_args!("It failed, so testing it with {words}"));
-            if run(Provider::Ours, remedy)?.has_passed() {
-                avoided_by = Some(words);
-                break;
+            if self.run(check, Provider::Ours, gids, remedy)?.has_passed() {
+                return Ok(Some(words));
             }
         }
-        Ok(CheckReport { name: check, inference, ours, stock, avoided_by })
+        Ok(None)
+    }
+
+    fn time(
+        &self,
+        gids: [Gid; 2],
+        is_loopback: bool,
+        stock_works: bool,
+    ) -> Result<Result<Speed, String>> {
+        output::complain("Timing each doorbell, and both providers");
+        let bursts = Bursts::between(self.ports.each_ref(), is_loopback);
+        Speed::measure(bursts, self.is_emulated(), stock_works, |provider, settings, ping_pongs| {
+            let job = Job::Time(self.setup(provider, gids), ping_pongs);
+            let latencies = self.runner.run::<Vec<Latency>>(&job, settings)?.result;
+            Ok(latencies.map(|all| all.iter().map(|latency| latency.median_us).collect()))
+        })
     }
 }

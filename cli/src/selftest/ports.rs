@@ -18,12 +18,32 @@ pub struct Port {
     pub dpm_off: bool,
 }
 
+/// The kinds of burst that our provider uses on a link.
+#[derive(Clone, Copy)]
+pub struct Bursts {
+    pub edpm: bool,
+    pub ldpm: bool,
+}
+
+impl Bursts {
+    pub fn between(ports: [&Port; 2], is_loopback: bool) -> Self {
+        let all_have = |kind: fn(&Nic) -> Option<bool>| {
+            let mut under_test = ports.into_iter().filter(|port| port.fastlinq);
+            under_test.all(|port| kind(&port.nic) == Some(true) && !port.dpm_off)
+        };
+        Self { edpm: !is_loopback && all_have(|nic| nic.edpm), ldpm: all_have(|nic| nic.ldpm) }
+    }
+}
+
 /// One or two of this host's ports. Runs in a helper, on our provider.
 pub fn choose(names: &[String]) -> Result<Vec<Port>> {
     let mut all = nic::survey();
     let mut chosen = Vec::new();
     for name in names {
-        if let Some(nic) = all.iter().find(|nic| nic.name == *name) {
+        // UCX and MPI write a device with its port, of which these cards have one.
+        let name = name.strip_suffix(":1").unwrap_or(name);
+        let exact = all.iter().find(|nic| nic.name == name);
+        if let Some(nic) = exact.or(all.iter().find(|nic| nic.name.eq_ignore_ascii_case(name))) {
             chosen.push((nic.clone(), true));
         } else if let Some(nic) = nic::of_another_vendor(name).filter(|_| !chosen.is_empty()) {
             chosen.push((nic, false));
@@ -57,6 +77,11 @@ impl Port {
         );
         let (emulated, dpm_off) = (nic::is_emulated(), settings::is_dpm_off());
         Ok(Self { nic, fastlinq, emulated, dpm_off })
+    }
+
+    /// Whether the user's `QEDR_RS_DOORBELLS` rules out the shortcuts.
+    pub fn has_stock_doorbells(&self) -> bool {
+        self.nic.shortcuts.is_some_and(|shortcuts| !shortcuts.on)
     }
 
     /// Leaves one GID to choose from. Another vendor numbers its own way, so its port keeps all.

@@ -8,7 +8,9 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::checks::{Cell, Check, Findings, Latency, QpNumbers};
+use super::conclusion::Conclusion;
 use super::ports::Port;
+use super::speed::Speed;
 use crate::libibverbs::Libibverbs;
 use crate::nic::{self, Gid};
 use crate::settings;
@@ -17,6 +19,8 @@ use crate::settings;
 pub struct Report {
     pub version: &'static str,
     pub passed: bool,
+    /// The worst of the links'.
+    pub conclusion: Conclusion,
     pub kernel: String,
     pub architecture: &'static str,
     /// Marvell's own `qedr.ko` has a version, and so had Linux's at first.
@@ -36,7 +40,18 @@ pub struct LinkReport {
     pub stock_provider: Option<PathBuf>,
     /// What this host's kernel does with them.
     pub qp_numbers: Option<QpNumbers>,
+    pub conclusion: Conclusion,
+    pub first_send: FirstSend,
+    /// There are none if our first SEND failed.
     pub checks: Vec<CheckReport>,
+    pub speed: Option<Speed>,
+}
+
+/// One SEND each way, with stock's doorbells and no bursts, which shows whether the link works.
+#[derive(Serialize)]
+pub struct FirstSend {
+    pub ours: Outcome,
+    pub stock: Outcome,
 }
 
 #[derive(Clone, Copy, Serialize, strum::Display)]
@@ -54,7 +69,7 @@ pub enum LinkKind {
 pub struct EndReport {
     #[serde(flatten)]
     pub port: Port,
-    /// The one that was used.
+    /// The one that was used, or else the first that was tried.
     pub gid: Gid,
 }
 
@@ -94,9 +109,12 @@ impl Report {
     pub fn new(libibverbs: Libibverbs, links: Vec<LinkReport>) -> Self {
         let line = |path| fs::read_to_string(path).ok().map(|text| text.trim().to_owned());
         let setting = |name| Some((name, env::var(name).ok()?));
+        let worst = links.iter().map(|link| link.conclusion).max();
+        let conclusion = worst.unwrap_or(Conclusion::Incomplete);
         Self {
             version: env!("CARGO_PKG_VERSION"),
-            passed: !links.iter().flat_map(|link| &link.checks).any(|c| c.ours.has_failed()),
+            passed: !conclusion.is_failure(),
+            conclusion,
             kernel: line("/proc/sys/kernel/osrelease").unwrap_or_default(),
             architecture: env::consts::ARCH,
             qedr_module: line("/sys/module/qedr/version"),
@@ -123,6 +141,11 @@ impl Outcome {
             (None, None) => Status::Passed,
         };
         Self { status, opcodes: cells, latencies, counts }
+    }
+
+    /// Of a job that has nothing to say but whether it failed.
+    pub fn of<T>(result: &Result<T, String>) -> Self {
+        Self::new(result.as_ref().map(|_| Findings::default()).map_err(Clone::clone), None)
     }
 
     pub fn not_tried(reason: String) -> Self {

@@ -1,6 +1,7 @@
 //! Runs each job in a process of its own, so that one that crashes or hangs stops no other.
 
 use std::fs;
+use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -13,7 +14,7 @@ use crate::process::{Interrupted, Supervisor};
 use crate::provider::Provider;
 use crate::session::Session;
 use crate::settings::{self, Setting};
-use crate::{emulation, helper, passes};
+use crate::{emulation, helper};
 
 /// The time that a job has for its work, besides its waits in vain, in units of the patience.
 const WORKING_TIME: u32 = 4;
@@ -22,6 +23,8 @@ pub struct Runner<'a> {
     supervisor: &'a Supervisor,
     ours: Session,
     stock: Session,
+    /// Every job gets these in place of the user's.
+    settings: Vec<Setting>,
     pub other_host: Option<&'a Peer>,
     /// How long to wait for a completion.
     pub patience: Duration,
@@ -40,17 +43,18 @@ impl<'a> Runner<'a> {
         emulate: Option<&emulation::Options>,
         other_host: Option<&'a Peer>,
         patience: Duration,
+        settings: Vec<Setting>,
     ) -> Result<Self> {
         let ours = Session::new(Provider::Ours, emulate)?;
         let stock = Session::new(Provider::Stock, emulate)?;
-        Ok(Self { supervisor, ours, stock, other_host, patience })
+        Ok(Self { supervisor, ours, stock, settings, other_host, patience })
     }
 
     /// The other host must do the same job. An error here ends the self-test.
     pub fn run<T: DeserializeOwned>(&self, job: &Job, settings: &[Setting]) -> Result<Trial<T>> {
         let (provider, timeouts) = match job {
             Job::Choose(_) => (Provider::Ours, 0),
-            Job::Probe(setup) => (setup.provider, 1),
+            Job::Probe(setup) | Job::Time(setup, _) => (setup.provider, 1),
             Job::Check(setup, check) => (setup.provider, check.most_timeouts()),
         };
         let limit = self.patience * (WORKING_TIME + timeouts);
@@ -59,8 +63,13 @@ impl<'a> Runner<'a> {
             .context("cannot make a temporary file")?;
         let mut command = helper::command(session, "selftest")?;
         command.arg(serde_json::to_string(job)?).env(settings::STATS, counts.path());
-        let shortcuts = passes::setting_for_selftest().filter(|_| matches!(job, Job::Check(..)));
-        command.envs(shortcuts.iter().chain(settings).map(|setting| (setting.name, setting.value)));
+        // Each check chooses which of its sends are inline, and so which kind of burst they are.
+        command.env_remove(settings::INLINE);
+        command.envs(self.settings.iter().chain(settings).map(|it| (it.name, it.value)));
+        if provider == Provider::Stock {
+            // It prints an error for each flushed request, even in a check that asks for the flush.
+            command.stderr(Stdio::null());
+        }
 
         let ask = |command| helper::ask_within(self.supervisor, command, Some(limit));
         let result = match self.other_host {

@@ -6,7 +6,9 @@ use std::fmt::{self, Display, Formatter};
 use strum::IntoEnumIterator;
 
 use super::checks::{Check, Doorbell, Opcode, Verdict};
-use super::report::{CheckReport, EndReport, LinkReport, Outcome, Report, Status};
+use super::report::{CheckReport, EndReport, FirstSend, LinkReport, Outcome, Report, Status};
+use super::speed::{MESSAGE_BYTES, Timing};
+use super::summary::{self, Summary};
 
 /// The provider's counts that the table of checks shows, and their headings.
 const COUNTS: [(&str, &str); 3] = [("edpm", "EDPM"), ("ldpm", "LDPM"), ("sq_doorbells", "plain")];
@@ -32,7 +34,9 @@ impl Display for Report {
             writeln!(out, "setting     {name}={value}")?;
         }
         self.links.iter().try_for_each(|link| write!(out, "\n{link}"))?;
-        writeln!(out, "\nResult: {}", if self.passed { "passed" } else { "FAILED" })
+        writeln!(out, "\nResult: {}", if self.passed { "passed" } else { "FAILED" })?;
+        write!(out, "{}", Summary(&self.links))?;
+        summary::write_next_step(out, self)
     }
 }
 
@@ -55,12 +59,24 @@ impl Display for LinkReport {
         self.write_checks(out)?;
         self.write_opcodes(out)?;
         self.write_latencies(out)?;
-        let notes = BTreeSet::from_iter(self.checks.iter().flat_map(notes));
+        self.write_speed(out)?;
+        write!(out, "{}", self.notes())
+    }
+}
+
+/// What could not be tried on a link, and each failure.
+struct Notes<'a>(&'a LinkReport);
+
+impl Display for Notes<'_> {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        let LinkReport { checks, first_send, .. } = self.0;
+        let notes = BTreeSet::from_iter(checks.iter().flat_map(notes));
         if !notes.is_empty() {
             writeln!(out)?;
         }
         notes.iter().try_for_each(|note| writeln!(out, "{note}"))?;
-        self.checks.iter().try_for_each(|check| write_failure(out, check))
+        write_failure_to_send(out, first_send)?;
+        checks.iter().try_for_each(|check| write_failure(out, check))
     }
 }
 
@@ -84,12 +100,27 @@ fn word(outcome: &Outcome) -> String {
 }
 
 impl LinkReport {
+    pub fn notes(&self) -> impl Display {
+        Notes(self)
+    }
+
+    /// Such as `between qedr0 and qedr1`.
+    pub fn place(&self) -> String {
+        match self.ends.each_ref().map(|end| &end.port.nic.name) {
+            [one, other] if one == other => format!("in loopback on {one}"),
+            [one, other] => format!("between {one} and {other}"),
+        }
+    }
+
     fn outcomes(&self, name: Check) -> Option<[&Outcome; 2]> {
         let check = self.checks.iter().find(|check| check.name == name)?;
         Some([&check.ours, &check.stock])
     }
 
     fn write_checks(&self, out: &mut Formatter) -> fmt::Result {
+        if self.checks.is_empty() {
+            return Ok(());
+        }
         writeln!(out)?;
         let headings = ["qedr-rs", "stock"].into_iter().chain(COUNTS.map(|(_, heading)| heading));
         write_row(out, "Check", 11, headings)?;
@@ -132,7 +163,7 @@ impl LinkReport {
         let Some(outcomes) = self.outcomes(Check::Latency) else { return Ok(()) };
         let columns = outcomes.map(|outcome| &outcome.latencies);
         let Some(messages) = columns.iter().find(|times| !times.is_empty()) else { return Ok(()) };
-        writeln!(out, "\nSEND latency: half a round trip in µs, median and (99th percentile)")?;
+        writeln!(out, "\nSignalled SENDs: half a round trip in µs, median and (99th percentile)")?;
         write_row(out, "", 22, ["qedr-rs", "stock"])?;
         for (index, message) in messages.iter().enumerate() {
             let how = if message.is_inline { ", inline" } else { "" };
@@ -142,7 +173,22 @@ impl LinkReport {
             });
             write_row(out, format!("{} bytes{how}", message.length), 22, times)?;
         }
-        if self.emulated {
+        Ok(())
+    }
+
+    fn write_speed(&self, out: &mut Formatter) -> fmt::Result {
+        if let Some(speed) = &self.speed {
+            writeln!(
+                out,
+                "\nOne SEND of {MESSAGE_BYTES} bytes: half a round trip in µs, median of {} rounds \
+                 and (their range)",
+                speed.rounds
+            )?;
+            for Timing { case, median_us, least_us, most_us } in &speed.timings {
+                writeln!(out, "{case:<30}{median_us:.2} ({least_us:.2} to {most_us:.2})")?;
+            }
+        }
+        if self.emulated && self.outcomes(Check::Latency).is_some() {
             writeln!(out, "These times are the emulator's, and say nothing about a NIC.")?;
         }
         Ok(())
@@ -177,14 +223,29 @@ fn notes(CheckReport { name, ours, stock, .. }: &CheckReport) -> Vec<String> {
     notes
 }
 
+fn write_failure_to_send(out: &mut Formatter, first_send: &FirstSend) -> fmt::Result {
+    let Status::Failed { reason } = &first_send.ours.status else { return Ok(()) };
+    writeln!(out, "\nFAILED: the ports cannot exchange a plain SEND: {reason}.")?;
+    match &first_send.stock.status {
+        Status::Failed { reason } => {
+            writeln!(out, "  They cannot on the stock provider either: {reason}.")
+        }
+        _ => writeln!(out, "  They can on the stock provider, so the fault is ours."),
+    }
+}
+
 fn write_failure(out: &mut Formatter, check: &CheckReport) -> fmt::Result {
     let Status::Failed { reason } = &check.ours.status else { return Ok(()) };
     writeln!(out, "\nFAILED: {}, {}: {reason}.", check.name, check.name.describe().0)?;
     writeln!(out, "  The inference: {}.", check.inference)?;
     match &check.stock.status {
-        Status::Passed => {
-            writeln!(out, "  Stock passes, so the link is good and the fault is ours.")
-        }
+        Status::Passed => match check.name.beyond_stock() {
+            Some(task) => writeln!(
+                out,
+                "  Stock cannot {task} either. It passes the rest, so the link is good."
+            ),
+            None => writeln!(out, "  Stock passes, so the link is good and the fault is ours."),
+        },
         Status::Failed { reason } => {
             writeln!(
                 out,
@@ -195,6 +256,6 @@ fn write_failure(out: &mut Formatter, check: &CheckReport) -> fmt::Result {
     }?;
     match &check.avoided_by {
         Some(settings) => writeln!(out, "  {settings} avoids it: with that, the check passed."),
-        None => writeln!(out, "  No setting avoids it: the check failed with each."),
+        None => writeln!(out, "  No setting avoids it."),
     }
 }

@@ -12,7 +12,7 @@ use qedr_client::Link;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::checks::{self, Check, QpNumbers};
+use super::checks::{self, Check, PingPong, QpNumbers};
 use super::end::End;
 use super::peer::Peer;
 use super::ports::{self, Port};
@@ -27,6 +27,8 @@ pub enum Job {
     Probe(Setup),
     /// Gives [`checks::Findings`].
     Check(Setup, Check),
+    /// Gives a [`checks::Latency`] for each.
+    Time(Setup, Vec<PingPong>),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -61,6 +63,9 @@ pub fn work(job: Job) -> Result<Value> {
         Job::Check(setup, check) => {
             let expects_bursts = setup.provider == Provider::Stock || !settings::is_dpm_off();
             serde_json::to_value(setup.run(|end| check.run(end, expects_bursts))?)
+        }
+        Job::Time(setup, ping_pongs) => {
+            serde_json::to_value(setup.run(|end| checks::measure(end, &ping_pongs))?)
         }
     }?)
 }

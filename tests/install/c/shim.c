@@ -25,12 +25,19 @@ static bool is_asked(const char *change)
 	return asked && !strcmp(asked, change);
 }
 
-static bool is_our_provider_with_shortcuts(void)
+/* The first driver in the list wins. */
+static bool is_our_provider(void)
 {
 	const char *drivers = getenv("RDMAV_DRIVERS");
+
+	return drivers && drivers[0] == '/';
+}
+
+static bool has_shortcuts(void)
+{
 	const char *doorbells = getenv("QEDR_RS_DOORBELLS");
 
-	return drivers && strstr(drivers, "libqedr_rs") && doorbells && !strcmp(doorbells, "fast");
+	return doorbells && !strcmp(doorbells, "fast");
 }
 
 ssize_t write(int file, const void *bytes, size_t length)
@@ -43,13 +50,15 @@ ssize_t write(int file, const void *bytes, size_t length)
 	if (!length || command.header.in_words * 4u != length)
 		return next(file, bytes, length);
 
-	if (command.header.command == IB_USER_VERBS_CMD_CREATE_SRQ &&
-	    is_our_provider_with_shortcuts()) {
-		while (is_asked("hang-at-srq"))
+	if (command.header.command == IB_USER_VERBS_CMD_CREATE_SRQ && is_our_provider()) {
+		while (is_asked("hang-at-srq") && has_shortcuts())
 			pause();
-		if (is_asked("crash-at-srq"))
+		if ((is_asked("crash-at-srq") && has_shortcuts()) || is_asked("always-crash-at-srq"))
 			raise(SIGKILL);
 	}
+	if (command.header.command == IB_USER_VERBS_CMD_CREATE_QP && is_our_provider() &&
+	    is_asked("crash-at-qp"))
+		raise(SIGKILL);
 
 	ssize_t written = next(file, bytes, length);
 	char *response = (char *)(uintptr_t)command.response;

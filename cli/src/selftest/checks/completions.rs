@@ -78,8 +78,8 @@ pub fn destroyed_qp(end: &End, role: Role) -> Result<()> {
     const EACH: usize = 32;
     // Stock follows a freed pointer from such a CQE, so elsewhere they are polled first.
     let polls_first = role == Role::Receiver || !end.is_on_our_provider();
-    // A ring of at most 384 slots.
-    let cq = end.create_cq(EACH + QPS)?;
+    // A ring of at most 384 slots, of which at most 45 wait to be polled.
+    let cq = end.pd.context().create_cq(160).context("cannot create a CQ")?;
     let survivor = Lane::on(end, &end.pd, &cq, 0, QPS)?;
     let deliver = |lane: &Lane, serials: Range<usize>| {
         if role == Role::Sender {

@@ -15,8 +15,17 @@ const EARLY: u64 = 1;
 const FIRST_SEND: u64 = 8;
 const REQUESTS: u64 = 12;
 
-/// Every request must be flushed once, with an event, and a QP that shares the CQ must go on working.
-pub fn before_rts(end: &End) -> Result<()> {
+/// The move to ERR must succeed, and a QP that shares the CQ must go on working.
+pub fn without_requests(end: &End) -> Result<()> {
+    before_rts(end, |qp, _, _| qp.move_to(IBV_QPS_ERR).context("cannot move a QP to ERR"))
+}
+
+/// Every request must also be flushed once, with an event.
+pub fn with_requests(end: &End) -> Result<()> {
+    before_rts(end, |qp, cq, channel| flush(end, qp, cq, channel))
+}
+
+fn before_rts(end: &End, to_error: impl Fn(&Qp, &Cq, &Channel) -> Result<()>) -> Result<()> {
     let (channel, cq) = end.create_cq_with_channel(REQUESTS as usize + SPARE_CQES)?;
     let neighbour = Lane::on(end, &end.pd, &cq, 0, 1)?;
     let cases = [(IBV_QPT_RC, false), (IBV_QPT_RC, true), (IBV_QPT_XRC_SEND, false)];
@@ -32,7 +41,7 @@ pub fn before_rts(end: &End) -> Result<()> {
         };
         end.peer.agree(ready.context("cannot prepare the QP"))?;
         // Another vendor's flushes are not under test.
-        end.peer.agree(end.provider.map_or(Ok(()), |_| flush(end, &qp, &cq, &channel)))?;
+        end.peer.agree(end.provider.map_or(Ok(()), |_| to_error(&qp, &cq, &channel)))?;
         end.both_ways(|role| {
             if role == Role::Receiver {
                 neighbour.post_receives(serial..serial + 1)?;

@@ -5,7 +5,8 @@ use anyhow::{Result, ensure};
 use super::lane::Lane;
 use crate::selftest::end::{End, Role};
 
-const COUNT: usize = 32;
+/// The sends in a round.
+pub const COUNT: usize = 32;
 
 pub fn look_ahead(end: &End, role: Role) -> Result<()> {
     send_unpolled(end, role, COUNT)

@@ -18,6 +18,7 @@ pub struct Lane {
     index: usize,
     /// A slot for each request that may be outstanding.
     memory: Region,
+    has_edpm: bool,
 }
 
 /// An RC QP for `depth` requests each way.
@@ -41,7 +42,7 @@ impl Lane {
     pub fn around(end: &End, qp: Qp, cq: &Cq, index: usize, depth: usize) -> Result<Self> {
         let memory = end.pd.register(depth * SLOT_BYTES).context("cannot register memory")?;
         end.connect(&qp)?;
-        Ok(Self { qp, cq: cq.clone(), index, memory })
+        Ok(Self { qp, cq: cq.clone(), index, memory, has_edpm: end.bursts().edpm })
     }
 
     fn id(&self, serial: usize) -> u64 {
@@ -80,9 +81,10 @@ impl Lane {
     }
 
     /// A signalled send. Two in three are inline, so that an idle queue uses both kinds of burst.
+    /// On a link without EDPM none is, because only then can each be an LDPM.
     pub fn send(&self, serial: usize) -> SendWr<'_> {
         let send = self.registered_send(serial);
-        if serial % 3 == 2 { send } else { send.inline() }
+        if serial % 3 == 2 || !self.has_edpm { send } else { send.inline() }
     }
 
     pub fn receive(&self, serial: usize) -> RecvWr<'_> {

@@ -15,12 +15,14 @@ mod threads;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use self::lane::Lane;
-pub use self::latency::Latency;
+pub use self::latency::{Latency, PingPong, measure};
 pub use self::numbers::QpNumbers;
 pub use self::opcodes::{Cell, Doorbell, Opcode, Verdict};
 use super::end::{End, Role};
+use super::ports::Bursts;
 use crate::settings::{DPM_OFF, STOCK_DOORBELLS, Setting};
 
 /// In the order in which they run.
@@ -46,6 +48,7 @@ pub enum Check {
     XrcInline,
     SrqLists,
     DestroyedQp,
+    EarlyError,
     EarlyFlush,
     QpNumbers,
     QpReuse,
@@ -132,8 +135,12 @@ impl Check {
                 "QPs destroyed or reset with CQEs waiting",
                 "consuming a dead QP's CQEs gives their room back, as a poll would",
             ),
-            Self::EarlyFlush => (
+            Self::EarlyError => (
                 "QPs moved to ERR before they are ready to send",
+                "a QP can be taken to RTS as its own peer, and then to ERR, with no harm to others",
+            ),
+            Self::EarlyFlush => (
+                "the requests of QPs moved to ERR before they are ready to send",
                 "a QP that is taken to RTS as its own peer, and then to ERR, is flushed as any other",
             ),
             Self::QpNumbers => (
@@ -156,6 +163,48 @@ impl Check {
                 "the NIC accepts zero in the bytes that stock leaves stale",
             ),
             Self::Latency => ("latency", "bursts work back to back in both directions"),
+        }
+    }
+
+    /// Whether a card has to pass it before it gets the shortcuts, as it alone tries one of them.
+    pub fn tries_a_shortcut(self) -> bool {
+        use Check::*;
+        matches!(self, LookAhead | AddedSignals | ReceiveLists | Windows | ThreadDomains)
+            || matches!(self, FullCq | ArmedCq | PolledArmedCq | SpentArming)
+    }
+
+    /// What stock's run of this check leaves out, because stock cannot do it.
+    pub fn beyond_stock(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Windows | Self::ThreadDomains | Self::SharedWindow => {
+                "keep the bursts of several threads apart"
+            }
+            Self::XrcInline => "send inline data on an idle XRC QP",
+            Self::DestroyedQp => "drop the CQEs of a QP that is gone",
+            Self::EarlyError | Self::EarlyFlush => "flush a QP that was never connected",
+            Self::QpNumbers => "give back the number of an unused QP",
+            Self::QpReuse => "reset a QP and keep its number",
+            Self::ZeroBased => "register a zero-based region",
+            _ => return None,
+        })
+    }
+
+    /// Whether a failure here takes nothing from a program that works on stock.
+    pub fn is_new_ability(self) -> bool {
+        matches!(self, Self::XrcInline | Self::EarlyFlush | Self::QpNumbers | Self::ZeroBased)
+    }
+
+    /// Whether the provider's counts show that it took the shortcut under test. These two checks
+    /// would also pass if it had rung the plain doorbell throughout.
+    pub fn is_borne_out_by(self, counts: Option<&Value>) -> bool {
+        let count = |key: &str| counts.and_then(|counts| counts[key].as_u64()).unwrap_or(0);
+        let bursts = count("edpm") + count("ldpm");
+        // The first send of each round is a burst without any shortcut.
+        let rounds = (bursts + count("sq_doorbells")) / idle::COUNT as u64;
+        match self {
+            Self::LookAhead => bursts > rounds,
+            Self::AddedSignals => bursts > rounds && count("signals_added") > 0,
+            _ => true,
         }
     }
 
@@ -201,13 +250,14 @@ impl Check {
             Self::XrcInline => both_ways(queues::xrc_inline)?,
             Self::SrqLists => both_ways(lists::shared_receives)?,
             Self::DestroyedQp => both_ways(completions::destroyed_qp)?,
-            Self::EarlyFlush => flush::before_rts(end)?,
+            Self::EarlyError => flush::without_requests(end)?,
+            Self::EarlyFlush => flush::with_requests(end)?,
             Self::QpNumbers => numbers::given_back(end)?,
             Self::QpReuse => both_ways(numbers::reuse)?,
             Self::ZeroBased => both_ways(regions::zero_based)?,
             Self::QpHandles => both_ways(queues::handles)?,
             Self::StaleBytes => opcodes::mixed(end)?,
-            Self::Latency => findings.latencies = latency::measure(end)?,
+            Self::Latency => findings.latencies = latency::check(end)?,
         }
         Ok(findings)
     }
@@ -216,8 +266,7 @@ impl Check {
     fn obstacle(self, end: &End) -> Option<String> {
         use Check::*;
         let under_test = || end.ports().into_iter().filter(|port| port.fastlinq);
-        let has_ldpm = under_test().all(|port| port.nic.ldpm == Some(true));
-        let has_edpm = under_test().all(|port| port.nic.edpm == Some(true));
+        let Bursts { edpm: has_edpm, ldpm: has_ldpm } = end.bursts();
         let has_windows = under_test().all(|port| port.nic.dpm_windows > Some(1));
         let needs_bursts = matches!(
             self,
@@ -226,13 +275,11 @@ impl Check {
         let reason = match self {
             _ if needs_bursts && under_test().any(|port| port.dpm_off) => "QEDR_RS_DPM is off",
             Ldpm if !has_ldpm => "the kernel does not offer it",
-            Edpm if !has_edpm => "the kernel does not offer it",
             Edpm if end.is_loopback() => {
                 "it does not work in loopback, so use two ports or two hosts"
             }
-            _ if needs_bursts && !has_ldpm && (!has_edpm || end.is_loopback()) => {
-                "this link has no DPM"
-            }
+            Edpm if !has_edpm => "the kernel does not offer it",
+            _ if needs_bursts && !has_ldpm && !has_edpm => "this link has no DPM",
             Windows | ThreadDomains if !has_windows => "the kernel offers one DPM window",
             XrcInline if !(end.ours.has_xrc && end.theirs.has_xrc) => "a device has no XRC",
             _ => return None,

@@ -1,7 +1,7 @@
 //! Every opcode on a doorbell path, in both directions, with every byte checked.
 
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use qedr_client::sys::*;
@@ -287,6 +287,7 @@ impl Case {
             ensure!(took_path, "the request did not leave by {doorbell}");
         }
         expect_sink(
+            end,
             connection,
             &if self.opcode.fetches() { self.data() } else { self.background() },
         )?;
@@ -348,11 +349,11 @@ impl Case {
             }
         }
         match op {
-            Op::CompareSwap { swap, .. } => expect_sink(connection, &swap.to_ne_bytes()),
+            Op::CompareSwap { swap, .. } => expect_sink(end, connection, &swap.to_ne_bytes()),
             Op::FetchAdd { add, .. } => {
-                expect_sink(connection, &self.first_word().wrapping_add(add).to_ne_bytes())
+                expect_sink(end, connection, &self.first_word().wrapping_add(add).to_ne_bytes())
             }
-            _ => expect_sink(connection, &self.data()),
+            _ => expect_sink(end, connection, &self.data()),
         }
     }
 
@@ -372,14 +373,15 @@ fn fill_sink(connection: &Connection, bytes: &[u8]) {
     connection.memory.write(SINK - GUARD, &guarded(bytes));
 }
 
-/// A write may be acknowledged just before it reaches memory, so a mismatch gets a moment.
-fn expect_sink(connection: &Connection, bytes: &[u8]) -> Result<()> {
+/// A write may be acknowledged just before it reaches memory, so a mismatch is read again.
+fn expect_sink(end: &End, connection: &Connection, bytes: &[u8]) -> Result<()> {
     let (expected, start) = (guarded(bytes), Instant::now());
     loop {
+        // Before the read, so that a thread that was not scheduled gets a last look.
+        let may_wait = start.elapsed() < end.patience;
         let found = connection.memory.read(SINK - GUARD, expected.len());
         let Some(at) = found.iter().zip(&expected).position(|(a, b)| a != b) else { return Ok(()) };
         let (offset, found, expected) = (at as isize - GUARD as isize, found[at], expected[at]);
-        let may_wait = start.elapsed() < Duration::from_millis(200);
         ensure!(may_wait, "byte {offset} is {found:#04x} instead of {expected:#04x}");
         std::thread::yield_now();
     }
