@@ -13,6 +13,7 @@ mod env;
 mod helper;
 mod libibverbs;
 mod libraries;
+mod manual;
 mod middleware;
 mod nic;
 mod output;

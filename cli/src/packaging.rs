@@ -8,7 +8,7 @@ use clap::Command;
 use clap_complete::Shell;
 
 use crate::process::Ending;
-use crate::{libraries, output};
+use crate::{libraries, manual, output};
 
 const COMPLETIONS: [(Shell, &str, &str); 3] = [
     (Shell::Bash, "share/bash-completion/completions", "qedr-rs"),
@@ -38,6 +38,6 @@ pub fn write_files(command: Command, prefix: &Path) -> Result<Ending> {
     for (shell, place, name) in COMPLETIONS {
         fs::write(directory(place)?.join(name), completion_script(&command, shell)?)?;
     }
-    clap_mangen::generate_to(command, directory("share/man/man1")?)?;
+    manual::write_pages(command, &directory("share/man/man1")?)?;
     Ok(Ending::SUCCESS)
 }

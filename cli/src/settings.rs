@@ -15,7 +15,7 @@ pub const STATS_DIR: &str = "QEDR_RS_STATS_DIR";
 pub const IN_GUEST: &str = "QEDR_RS_VM";
 
 /// What the provider reads.
-const SETTINGS: [&str; 5] = [DOORBELLS, DPM, INLINE, STATS, STATS_DIR];
+pub const SETTINGS: [&str; 5] = [DOORBELLS, DPM, INLINE, STATS, STATS_DIR];
 /// Ours too, but nothing that a user would mean to set.
 const INTERNAL: [&str; 3] = ["QEDR_RS_EMBED", "QEDR_RS_LIBRARIES", IN_GUEST];
 
