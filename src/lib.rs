@@ -30,3 +30,5 @@ pub mod os;
 pub mod queue;
 #[allow(unsafe_code)]
 pub mod verbs;
+#[allow(unsafe_code)]
+mod workarounds;

@@ -364,7 +364,11 @@ static int modify_qp(void *dev, struct qed_rdma_qp *qp, struct qed_rdma_modify_q
 
 static int query_qp(void *dev, struct qed_rdma_qp *qp, struct qed_rdma_query_qp_out_params *out)
 {
-	if (ask(dev, HAS_FAILED, qp->id) > 0)
+	s64 has_failed = ask(dev, HAS_FAILED, qp->id);
+
+	if (has_failed < 0)
+		return has_failed;
+	if (has_failed)
 		qp->now.state = QED_ROCE_QP_STATE_ERR;
 	*out = qp->now;
 	return 0;

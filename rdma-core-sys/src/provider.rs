@@ -149,8 +149,6 @@ functions! {
     ibv_close_device @ c"IBVERBS_1.1" (*mut ibv_context) -> c_int;
     ibv_query_gid @ c"IBVERBS_1.1" (*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
     ibv_query_port @ c"IBVERBS_1.1" (*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
-    _ibv_query_gid_table @ c"IBVERBS_1.11" (*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize)
-        -> isize;
     ibv_qp_to_qp_ex @ c"IBVERBS_1.6" (*mut ibv_qp) -> *mut ibv_qp_ex;
 
     _verbs_init_and_alloc_context(*mut ibv_device, c_int, usize, usize, u32) -> *mut c_void;
@@ -169,8 +167,6 @@ functions! {
         Buffer, usize, Buffer, usize) -> c_int;
     ibv_cmd_close_xrcd(*mut Xrcd) -> c_int;
 
-    ibv_cmd_create_cq(*mut ibv_context, c_int, *mut ibv_comp_channel, c_int, *mut ibv_cq,
-        Buffer, usize, Buffer, usize) -> c_int;
     ibv_cmd_destroy_cq(*mut ibv_cq) -> c_int;
 
     ibv_cmd_create_qp_ex(*mut ibv_context, *mut Qp, *mut ibv_qp_init_attr_ex,

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::marker::PhantomData;
+use std::os::fd::RawFd;
 
 use rdma_core_sys::kernel::{ib_uverbs_modify_qp, ib_uverbs_query_qp};
 use rdma_core_sys::provider::Command;
@@ -19,13 +20,10 @@ pub const TO_INIT: u32 = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP
 #[derive(Clone, Copy)]
 pub struct KernelQp<'a>(*mut ibv_qp, PhantomData<&'a ibv_qp>);
 
-/// What a QP was created with, and its number. The objects named here outlive the QP.
-pub struct Origin {
-    pub context: *mut ibv_context,
-    pub qp_type: ibv_qp_type,
-    pub number: u32,
-    pub pd: *mut ibv_pd,
-    pub send_cq: *mut ibv_cq,
+/// Tries a step up to three times. It is for a step that nobody can try again later, and whose
+/// failure would cost the port a QP number or leave a QP in the kernel.
+pub fn insist<T>(mut step: impl FnMut() -> Result<T>) -> Result<T> {
+    step().or_else(|_| step()).or_else(|_| step())
 }
 
 impl<'a> KernelQp<'a> {
@@ -35,25 +33,36 @@ impl<'a> KernelQp<'a> {
         Self(header, PhantomData)
     }
 
-    pub fn origin(self) -> Origin {
-        let qp = self.0;
-        // SAFETY: the header is live, and these fields never change.
-        unsafe {
-            Origin {
-                context: (*qp).context,
-                qp_type: (*qp).qp_type,
-                number: (*qp).qp_num,
-                pd: (*qp).pd,
-                send_cq: (*qp).send_cq,
-            }
-        }
+    pub fn context(self) -> *mut ibv_context {
+        // SAFETY: the header is live, and the field never changes.
+        unsafe { (*self.0).context }
+    }
+
+    pub fn qp_type(self) -> ibv_qp_type {
+        // SAFETY: the header is live, and the field never changes.
+        unsafe { (*self.0).qp_type }
+    }
+
+    pub fn number(self) -> u32 {
+        // SAFETY: the header is live, and the field never changes.
+        unsafe { (*self.0).qp_num }
+    }
+
+    /// Both outlive the QP. An XRC target has neither.
+    pub fn pd_and_send_cq(self) -> (*mut ibv_pd, *mut ibv_cq) {
+        // SAFETY: the header is live, and the fields never change.
+        unsafe { ((*self.0).pd, (*self.0).send_cq) }
+    }
+
+    pub fn device_file(self) -> RawFd {
+        // SAFETY: the context of a live QP is open, and the field never changes.
+        unsafe { (*self.context()).cmd_fd }
     }
 
     /// What tells it from every other QP: the address of its `ibv_device`, and its number.
     pub fn device_and_number(self) -> (usize, u32) {
-        let Origin { context, number, .. } = self.origin();
         // SAFETY: the context of a live QP is open, and the field never changes.
-        (unsafe { (*context).device }.addr(), number)
+        (unsafe { (*self.context()).device }.addr(), self.number())
     }
 
     pub fn modify(self, attributes: &ibv_qp_attr, mask: u32) -> Result<()> {
@@ -84,6 +93,9 @@ impl<'a> KernelQp<'a> {
         unsafe { command!(ibv_cmd_query_qp(self.0, attributes, all, &mut initial; command)) }
     }
 
+    /// libibverbs then waits until the program has acknowledged each of the QP's events that it has
+    /// read. The thread can be cancelled in that wait, unless the caller has postponed that.
+    ///
     /// # Safety
     /// If this succeeds, nothing uses the QP afterwards.
     pub unsafe fn destroy(self) -> Result<()> {
@@ -91,14 +103,13 @@ impl<'a> KernelQp<'a> {
         unsafe { command!(ibv_cmd_destroy_qp(self.0)) }
     }
 
-    /// Destroys a QP that the program never saw, and that has not reached RTR. It tries twice, as
-    /// nobody can try later: the QP would hold its PD and CQ until the context is closed.
+    /// Destroys a QP that the program never saw, and that has carried no request.
     ///
     /// # Safety
     /// Nothing uses the QP afterwards.
     pub unsafe fn discard(self) -> Result<()> {
         // SAFETY: the caller gives it up. If it stays in the kernel, no event will name its header,
-        // as the firmware does not know it.
-        unsafe { self.destroy().or_else(|_| self.destroy()) }
+        // as it has no request and no peer that could cause one.
+        unsafe { insist(|| self.destroy()) }
     }
 }

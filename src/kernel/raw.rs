@@ -7,6 +7,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 
 use rdma_core_sys::kernel::*;
+use rdma_core_sys::provider::{Command, Response};
 
 use crate::os::error::{Error, Result, require};
 
@@ -26,6 +27,12 @@ impl Attribute {
         Self { id: id as u16, length: length as u16, flags, reserved: 0, data }
     }
 
+    /// The kernel looks for a value of 1 to 8 bytes in `data` itself, and for a longer one by address.
+    fn input<T>(id: u32, value: &T) -> Self {
+        const { assert!(size_of::<T>() == 0 || size_of::<T>() > 8) };
+        Self::new(id, size_of::<T>(), std::ptr::from_ref(value).expose_provenance() as u64)
+    }
+
     /// A place for the kernel to fill.
     fn output<T: ?Sized>(id: u32, place: &mut T) -> Self {
         Self::new(id, size_of_val(place), std::ptr::from_mut(place).expose_provenance() as u64)
@@ -36,7 +43,7 @@ impl Attribute {
 struct Method<const ATTRIBUTES: usize>(ib_uverbs_ioctl_hdr, [Attribute; ATTRIBUTES]);
 
 /// # Safety
-/// Each attribute that the method writes to is an [`Attribute::output`] of plain data that is live.
+/// Each attribute that the method writes to has the address and the length of plain data.
 unsafe fn call<const N: usize>(
     device: RawFd,
     (object, method): (u32, u32),
@@ -70,7 +77,6 @@ pub fn lacks_ioctls(device: RawFd) -> bool {
 
 /// Reads the entries of the device's GID table that are in use, in one command. On a kernel before
 /// 5.10 this fails, where libibverbs would quietly spend milliseconds in sysfs.
-#[expect(dead_code)]
 pub fn query_gid_table(
     device: RawFd,
     room: &mut [MaybeUninit<ib_uverbs_gid_entry>],
@@ -88,27 +94,60 @@ pub fn query_gid_table(
     }
 }
 
+/// Creates a CQ whose events name `user_handle`. libibverbs' own command would write to the
+/// `ibv_cq` at that address, which other threads are reading if a CQ is growing.
+pub fn create_cq(
+    device: RawFd,
+    core: ib_uverbs_create_cq,
+    driver: qedr_create_cq_ureq,
+) -> Result<Response<ib_uverbs_create_cq_resp, qedr_create_cq_uresp>> {
+    let core = |response| ib_uverbs_create_cq { response, ..core };
+    // SAFETY: these are the command's types.
+    unsafe { send(device, IB_USER_VERBS_CMD_CREATE_CQ, core, driver) }
+}
+
 /// Destroys a CQ, and returns how many of its events the program has read. libibverbs' own command
 /// would wait until the `ibv_cq` had that many acknowledgements, but a CQ that has grown is several
 /// kernel CQs with one `ibv_cq`.
-pub fn destroy_cq(device: RawFd, handle: u32) -> Result<ib_uverbs_destroy_cq_resp> {
-    let mut reported = ib_uverbs_destroy_cq_resp::default();
-    let output = Attribute::output(UVERBS_ATTR_DESTROY_CQ_RESP, &mut reported);
-    let (response, out_words) = (output.data, output.length / 4);
-    let attributes = [Attribute::new(UVERBS_ATTR_DESTROY_CQ_HANDLE, 0, handle.into()), output];
-    // SAFETY: the one output is `reported`.
-    match unsafe { call(device, (UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_DESTROY), attributes) } {
-        Err(error) if is_missing_method(error) => {}
-        outcome => return outcome.map(|()| reported),
+pub fn destroy_cq(device: RawFd, cq_handle: u32) -> Result<ib_uverbs_destroy_cq_resp> {
+    let core = |response| ib_uverbs_destroy_cq { response, cq_handle, reserved: 0 };
+    // SAFETY: these are the command's types.
+    unsafe { send(device, IB_USER_VERBS_CMD_DESTROY_CQ, core, ()) }.map(|it: Response<_>| it.core)
+}
+
+/// Sends one of the commands that every kernel takes by `write`. It goes inside an `ioctl` where it
+/// can, because `write` is refused after a fork or a change of user (`ib_safe_file_access`).
+///
+/// # Safety
+/// The types are those of command `number`. `core` puts its argument where the response's address goes.
+unsafe fn send<Core, Driver, CoreAnswer: Default, DriverAnswer: Default>(
+    device: RawFd,
+    number: u32,
+    core: impl FnOnce(u64) -> Core,
+    driver: Driver,
+) -> Result<Response<CoreAnswer, DriverAnswer>> {
+    let mut response = Response::default();
+    let (bytes, answer) = (size_of::<Command<Core, Driver>>(), Attribute::output(0, &mut response));
+    let (in_words, out_words) = (bytes as u16 / 4, answer.length / 4);
+    let header = ib_uverbs_cmd_hdr { command: number, in_words, out_words };
+    let command = Command { header, core: core(answer.data), driver };
+    let driver_answer = answer.data + size_of::<CoreAnswer>() as u64;
+    let attributes = [
+        Attribute::new(UVERBS_ATTR_WRITE_CMD, size_of::<u64>(), number.into()),
+        Attribute::input(UVERBS_ATTR_CORE_IN, &command.core),
+        Attribute::input(UVERBS_ATTR_UHW_IN, &command.driver),
+        Attribute::new(UVERBS_ATTR_CORE_OUT, size_of::<CoreAnswer>(), answer.data),
+        Attribute::new(UVERBS_ATTR_UHW_OUT, size_of::<DriverAnswer>(), driver_answer),
+    ];
+    // SAFETY: either way the kernel reads `command` and fills `response`, and has both their sizes.
+    unsafe {
+        match call(device, (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE), attributes) {
+            Err(error) if is_missing_method(error) => {
+                let written = libc::write(device, (&raw const command).cast(), bytes);
+                require(written.cast_unsigned() == bytes, Error::last("the kernel refused"))
+            }
+            outcome => outcome,
+        }
     }
-    #[repr(C)]
-    struct Written(ib_uverbs_cmd_hdr, ib_uverbs_destroy_cq);
-    let (command, bytes) = (IB_USER_VERBS_CMD_DESTROY_CQ, size_of::<Written>());
-    let request = Written(
-        ib_uverbs_cmd_hdr { command, in_words: bytes as u16 / 4, out_words },
-        ib_uverbs_destroy_cq { response, cq_handle: handle, reserved: 0 },
-    );
-    // SAFETY: the request comes with its size, and names `reported` with its length.
-    let written = unsafe { libc::write(device, (&raw const request).cast(), bytes) };
-    require(written.cast_unsigned() == bytes, Error::last("the kernel refused")).map(|()| reported)
+    .map(|()| response)
 }

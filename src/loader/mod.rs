@@ -21,6 +21,7 @@ use crate::os::lock::{Flag, LockMode};
 use crate::os::log::{self, Level};
 use crate::os::per_process;
 use crate::verbs::context::alloc_context;
+use crate::verbs::device;
 use crate::verbs::outcome::{contain, set_errno};
 
 const QLOGIC: u16 = 0x1077;
@@ -113,10 +114,10 @@ fn stay_loaded() -> Result<()> {
 }
 
 unsafe extern "C" fn alloc_device(_sysfs: *mut c_void) -> *mut Device {
-    try_box(Device::default()).map_or(ptr::null_mut(), Box::into_raw)
+    try_box(device::Device::default()).map_or(ptr::null_mut(), Box::into_raw).cast()
 }
 
 unsafe extern "C" fn uninit_device(device: *mut Device) {
     // SAFETY: it came from `alloc_device`, and libibverbs is done with it.
-    drop(unsafe { Box::from_raw(device) });
+    drop(unsafe { Box::from_raw(device.cast::<device::Device>()) });
 }

@@ -6,7 +6,8 @@ use rdma_core_sys::verbs::{ibv_context, ibv_context_ops, verbs_context};
 
 use crate::hw::shuffle::Vector;
 use crate::verbs::{
-    address_handle, context, cq, domain, poll, post_recv, qp, qp_create, region, srq, variants,
+    address_handle, async_event, context, cq, domain, poll, post_recv, qp, qp_create, region, srq,
+    variants,
 };
 
 /// What shows that a function was put in an op's slot.
@@ -38,7 +39,7 @@ macro_rules! in_extension {
     };
 }
 
-pub const OPS: usize = 36;
+pub const OPS: usize = 37;
 
 /// C calls these with pointers, for which each has a type that states what C promises.
 pub fn ops() -> [(*const (), Sign); OPS] {
@@ -46,6 +47,7 @@ pub fn ops() -> [(*const (), Sign); OPS] {
         (context::free_context as _, Sign::CalledByCloseDevice),
         (context::query_device as _, in_extension!(query_device_ex)),
         (context::query_port as _, Sign::CalledByQueryPort),
+        (async_event::async_event as _, in_context!(_compat_async_event)),
         (domain::alloc_pd as _, in_context!(_compat_alloc_pd)),
         (domain::alloc_parent_domain as _, in_extension!(alloc_parent_domain)),
         (domain::dealloc_pd as _, in_context!(_compat_dealloc_pd)),

@@ -9,6 +9,7 @@ pub mod heap;
 pub mod lock;
 pub mod log;
 mod membarrier;
+pub mod memlock;
 pub mod mutex;
 pub mod per_process;
 pub mod wait;

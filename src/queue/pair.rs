@@ -127,7 +127,7 @@ impl QueuePair {
             return Ok(());
         };
         if control.state == IBV_QPS_RESET {
-            self.restart(&mut control)?;
+            self.restart_counts(&mut control)?;
         }
         // In ERR, requests are accepted and flushed.
         let takes_sends = matches!(state, IBV_QPS_RTS | IBV_QPS_SQD | IBV_QPS_ERR);
@@ -152,7 +152,7 @@ impl QueuePair {
     }
 
     /// The firmware may know a QP until it leaves RESET, so only then can its counts start again.
-    fn restart(&self, Control { counted, qp_num, .. }: &mut Control) -> Result<()> {
+    fn restart_counts(&self, Control { counted, qp_num, .. }: &mut Control) -> Result<()> {
         counted.iter_mut().flatten().try_for_each(|(binding, _)| binding.drop_stale_cqes())?;
         self.send.seize().sender.restart();
         self.receive.iter().for_each(|receiver| receiver.seize().restart());
@@ -160,6 +160,40 @@ impl QueuePair {
             binding.attach(*qp_num, queue.clone());
         }
         Ok(())
+    }
+
+    /// For the move from RESET to INIT.
+    pub fn restart(&self) -> Result<()> {
+        self.follow(Some(IBV_QPS_INIT), None)
+    }
+
+    /// For the move out of INIT.
+    pub fn announce_receives(&self) -> Result<()> {
+        self.follow(Some(IBV_QPS_RTR), None)
+    }
+
+    pub fn open_sends(&self) -> Result<()> {
+        self.follow(Some(IBV_QPS_RTS), None)
+    }
+
+    pub fn set_loopback(&self, is_loopback: bool) -> Result<()> {
+        self.follow(None, Some(is_loopback))
+    }
+
+    pub fn reset(&self, was_connected: bool, kernel: impl FnOnce() -> Result<()>) -> Result<()> {
+        if !was_connected && lock(&self.control).state == IBV_QPS_RTS {
+            self.follow(Some(IBV_QPS_ERR), None)?;
+        }
+        self.modify(Modification { state: Some(IBV_QPS_RESET), is_loopback: None }, kernel)
+    }
+
+    fn follow(&self, state: Option<ibv_qp_state>, is_loopback: Option<bool>) -> Result<()> {
+        self.modify(Modification { state, is_loopback }, || Ok(()))
+    }
+
+    /// Whether its SQ holds a send that no poll has shown to be finished.
+    pub fn has_outstanding_sends(&self) -> bool {
+        lock(&self.control).counted[0].as_ref().is_some_and(|(_, queue)| queue.has_outstanding())
     }
 
     /// Whether its own RQ holds a receive that has not been polled.

@@ -1,5 +1,8 @@
-//! Address handles. The kernel gives programs none, and no QP here could use one, but UCX creates
-//! them to find out which GIDs work. So they exist in user space alone.
+//! Address handles, which name the destination of a datagram.
+//!
+//! These NICs have no datagram QPs, and the kernel gives programs no handles (`qedr_dev_ops` lacks
+//! `create_user_ah`). But UCX creates some to find out which GIDs work. So ours check the address,
+//! and exist in user space alone.
 
 use std::ffi::c_int;
 
@@ -11,6 +14,7 @@ use super::object::{Blank, Body, Object, Owned};
 use super::outcome::{NULL_ARGUMENT, created, status};
 use crate::os::error::{Error, require};
 use crate::os::heap::Shared;
+use crate::workarounds::gids;
 
 pub struct Ah {
     _domain: Shared<Domain>,
@@ -32,7 +36,9 @@ pub extern "C" fn create_ah(pd: Object<Pd>, path: Option<&ibv_ah_attr>) -> *mut 
         let is_in_table = i32::from(path.grh.sgid_index) < port.gid_tbl_len;
         require(is_in_table, Error::invalid("sgid_index is past the GID table"))?;
         let empty = Error { errno: libc::ENODATA, reason: "the GID table's entry is empty" };
-        require(context.source_gid(path)? != [0; 16], empty)?;
+        // SAFETY: the context is open.
+        let source = unsafe { gids::read(context.raw(), path.port_num, path.grh.sgid_index) }?;
+        require(source != [0; 16], empty)?;
 
         let mut blank = Blank::<Ah>::new()?;
         *blank.header() = ibv_ah { context: pd.context(), pd: pd.public(), handle: 0 };

@@ -1,7 +1,11 @@
 //! Opening a device, and the queries on it.
+//!
+//! An open device is a *context*, and every other object belongs to one. Opening gives the process
+//! a *doorbell page* of its own: a piece of the NIC's memory, to which it stores to announce work
+//! without a system call. The kernel's answer says where that page is, and what the NIC offers
+//! (`qedr_alloc_ucontext`).
 
-use std::ffi::{CStr, c_int, c_void};
-use std::io::Write;
+use std::ffi::{c_int, c_void};
 use std::marker::PhantomData;
 use std::mem::transmute;
 use std::ops::Deref;
@@ -11,16 +15,16 @@ use std::sync::atomic::AtomicBool;
 
 use qedr_counts::Name;
 use qedr_hsi::{MAX_INLINE_IWARP, MAX_INLINE_ROCE, MAX_MESSAGE_BYTES, MAX_SGES};
-use qedr_passes::Card;
 use rdma_core_sys::kernel::*;
 use rdma_core_sys::provider::{
-    Command, FIRST_ABI_WITH_FD_ARRAY, GetContext, GetContextWithFds, Response,
+    self, Command, FIRST_ABI_WITH_FD_ARRAY, GetContext, GetContextWithFds, Response,
 };
 use rdma_core_sys::verbs::*;
 
+use super::device;
 use super::object::{Body, Object};
 use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, contain, only_known, refused, status};
-use super::settings::{Doorbells, Settings, has_passed};
+use super::settings::{Doorbells, Settings};
 use crate::counts::process as stats;
 use crate::counts::tally::Device;
 use crate::hw::doorbell::{Doorbell, Register, TRANSFER_BYTES, Word};
@@ -33,6 +37,7 @@ use crate::os::heap::{Shared, try_box};
 use crate::os::log::{self, Level};
 use crate::queue::MAX_DEPTH;
 use crate::queue::send::DpmLimits;
+use crate::workarounds::gids::GidCache;
 
 /// The firmware counts a ring's pages in 16 bits, and one slot stays free.
 const MAX_CQ_DEPTH: u32 = 65535 * 128 - 1;
@@ -53,6 +58,7 @@ pub struct Context {
     /// Set for good once a region has an iova that is not its address. An SGE's address may then
     /// be one that only the NIC can translate, so the CPU must not read through it.
     pub has_translated_region: Shared<AtomicBool>,
+    pub gids: GidCache,
 }
 
 impl Context {
@@ -70,7 +76,7 @@ impl Context {
             false => (QEDR_LDPM_MAX_SIZE as u16, QEDR_EDPM_TRANS_SIZE as u8, 0),
         };
         let edpm_limit = if edpm_limit == 0 { MAX_INLINE_ROCE as u16 } else { edpm_limit };
-        // Our bursts have their fences at fixed places.
+        // A burst needs a fence every `transfer_bytes`, and ours come every `TRANSFER_BYTES`.
         let dpm = settings.dpm && usize::from(transfer_bytes).is_multiple_of(TRANSFER_BYTES);
         let edpm = !iwarp && offers(QEDR_DPM_TYPE_ROCE_ENHANCED);
         let ldpm =
@@ -96,6 +102,7 @@ impl Context {
             max_cqe: kernel.max_cqes.min(MAX_CQ_DEPTH),
             max_inline: if iwarp { MAX_INLINE_IWARP } else { MAX_INLINE_ROCE } as u16,
             has_translated_region: Shared::new(AtomicBool::new(false))?,
+            gids: GidCache::default(),
         })
     }
 
@@ -144,16 +151,6 @@ impl<'a> OpenContext<'a> {
         unsafe { command!(ibv_cmd_query_port(self.0, number, room; command)) }?;
         Ok(attributes[0])
     }
-
-    /// Zeros for an empty entry of the table.
-    pub fn source_gid(self, path: &ibv_ah_attr) -> Result<[u8; 16]> {
-        let mut gid = ibv_gid::default();
-        // SAFETY: the context is open, and a GID is plain bytes.
-        unsafe {
-            command!(ibv_query_gid(self.0, path.port_num, path.grh.sgid_index.into(), &mut gid))?;
-            Ok(gid.raw)
-        }
-    }
 }
 
 impl Deref for OpenContext<'_> {
@@ -174,7 +171,7 @@ pub unsafe extern "C" fn alloc_context(
     fd: c_int,
     _: *mut c_void,
 ) -> *mut c_void {
-    // Not `created`: a cancellation here would leak the descriptor.
+    // `created` would allow a cancellation here, which would leak the descriptor.
     let opened = contain(|| {
         let library = library()?;
         let (functions, offset) = (&library.functions, library.context_offset);
@@ -185,7 +182,7 @@ pub unsafe extern "C" fn alloc_context(
             let start =
                 (functions._verbs_init_and_alloc_context)(device, fd, size, 0, RDMA_DRIVER_QEDR);
             require(!start.is_null(), Error::OUT_OF_MEMORY)?;
-            let opened = open(library, start, &*device, fd);
+            let opened = open(library, start, device, fd);
             let ours = opened.and_then(try_box).inspect_err(|_| release(library, start))?;
             link(start.byte_add(offset).cast()).write(Box::into_raw(ours));
             (functions.verbs_set_ops)(start, library.ops.as_ptr().cast());
@@ -196,11 +193,11 @@ pub unsafe extern "C" fn alloc_context(
 }
 
 /// # Safety
-/// `start` is a `verbs_context` that libibverbs has initialised on `fd`.
+/// `start` is a `verbs_context` that libibverbs has initialised on `fd`, for our `device`.
 unsafe fn open(
     library: &Library,
     start: *mut c_void,
-    device: &ibv_device,
+    device: *mut ibv_device,
     fd: RawFd,
 ) -> Result<Context> {
     let settings = Settings::from_environment()?;
@@ -219,22 +216,25 @@ unsafe fn open(
             get_context(start, command, command_size, ptr::null_mut(), response, response_size)
         }
     })?;
-    let name = device.name.map(|letter| letter.to_ne_bytes()[0]);
-    let iwarp = device.node_type == IBV_NODE_RNIC;
+    // SAFETY: the device is live, and these fields never change.
+    let (name, iwarp) = unsafe { ((*device).name, (*device).node_type == IBV_NODE_RNIC) };
+    let name = name.map(|letter| letter.to_ne_bytes()[0]);
+    let opened = start.wrapping_byte_add(library.context_offset).cast();
     let has_shortcuts = match settings.doorbells {
         Doorbells::Fast => true,
         Doorbells::Stock => false,
         // The self-test needs RoCE, and so says nothing of the same card's iWARP.
-        Doorbells::Default => {
-            // SAFETY: the kernel has just opened the context.
-            !iwarp && unsafe { card_has_passed(start.byte_add(library.context_offset).cast()) }?
-        }
+        // SAFETY: the kernel has just opened the context.
+        Doorbells::Default => !iwarp && unsafe { device::has_passed(opened) },
     };
     let context = Context::new(fd, name, iwarp, &response.driver, settings, !has_shortcuts)?;
-    if raw::lacks_ioctls(fd) {
+    // Only an `ioctl` fills in `core_support`, so a recent kernel need not be asked.
+    // SAFETY: the device is one of ours, and the command has just written the field, if anything did.
+    let core_support = unsafe { (*device.cast::<provider::Device>()).core_support };
+    if core_support == 0 && raw::lacks_ioctls(fd) {
         cancellation::note_that_commands_are_writes();
     }
-    // A process has counts from now on, even if it never makes a queue.
+    // This starts the process's counts, so that it has some even if it never creates a queue.
     context.counts();
     let offered = |limit: Option<u16>| if limit.is_some() { "on" } else { "off" };
     let (edpm, ldpm) = (offered(context.dpm.edpm), offered(context.dpm.ldpm));
@@ -251,19 +251,6 @@ unsafe fn open(
 }
 
 /// # Safety
-/// The kernel has opened `context`.
-unsafe fn card_has_passed(context: *mut ibv_context) -> Result<bool> {
-    let mut device = ibv_device_attr_ex::default();
-    // SAFETY: the attributes come with their size.
-    unsafe { describe_device(context, ptr::null(), &mut device, size_of::<ibv_device_attr>()) }?;
-    let ibv_device_attr { vendor_id, vendor_part_id, hw_ver, fw_ver, .. } = device.orig_attr;
-    let fw_ver = fw_ver.map(|letter| letter.to_ne_bytes()[0]);
-    let fw_ver =
-        CStr::from_bytes_until_nul(&fw_ver).unwrap_or_default().to_str().unwrap_or_default();
-    Ok(has_passed(Card { vendor_id, vendor_part_id, hw_ver, fw_ver }))
-}
-
-/// # Safety
 /// `start` came from `_verbs_init_and_alloc_context`, and is not used again.
 unsafe fn release(library: &Library, start: *mut c_void) {
     // SAFETY: libibverbs initialised it, in memory from calloc.
@@ -276,7 +263,7 @@ unsafe fn release(library: &Library, start: *mut c_void) {
 /// # Safety
 /// The context is not used again.
 pub unsafe extern "C" fn free_context(context: OpenContext) {
-    // Not `status`: a device that is half closed cannot be closed again.
+    // `status` would allow a cancellation here, and a device that is half closed cannot be closed again.
     let _ = contain(|| {
         let library = library()?;
         // SAFETY: this undoes `alloc_context`, once.
@@ -301,45 +288,15 @@ pub unsafe extern "C" fn query_device(
         let input = input.map_or(ptr::null(), ptr::from_ref);
         // SAFETY: the context is open, and the caller vouches for the attributes.
         let attributes = unsafe {
-            describe_device(context.0, input, attributes, size)?;
+            device::describe(context.0, input, attributes, size)?;
             &mut (*attributes).orig_attr
         };
-        // The kernel says 0 for the first, and one more than works for the second.
+        // The kernel leaves `max_srq_sge` at 0 (`qedr_set_device_attr`). A CQ of its `max_cqe` would
+        // have one page more than the firmware can count.
         attributes.max_srq_sge = MAX_SGES as c_int;
         attributes.max_cqe = context.max_cqe as c_int;
         Ok(())
     })
-}
-
-/// Fills `attributes` with the kernel's answer, and with the firmware's version as text.
-///
-/// # Safety
-/// The kernel has opened `context`, and the rest is as for [`query_device`].
-unsafe fn describe_device(
-    context: *mut ibv_context,
-    input: *const ibv_query_device_ex_input,
-    attributes: *mut ibv_device_attr_ex,
-    size: usize,
-) -> Result<()> {
-    let mut response = ib_uverbs_ex_query_device_resp::default();
-    let mut length = size_of_val(&response);
-    // SAFETY: both buffers come with their sizes.
-    let text = unsafe {
-        command!(ibv_cmd_query_device_any(
-            context,
-            input,
-            attributes,
-            size,
-            &mut response,
-            &mut length
-        ))?;
-        &mut (*attributes).orig_attr.fw_ver
-    };
-    let [major, minor, revision, build] = (response.base.fw_ver as u32).to_be_bytes();
-    let mut firmware = [0; 16];
-    let _ = write!(&mut firmware[..], "{major}.{minor}.{revision}.{build}");
-    text.iter_mut().zip(firmware).for_each(|(place, byte)| *place = byte as _);
-    Ok(())
 }
 
 /// # Safety

@@ -1,4 +1,9 @@
 //! Creating, resizing and destroying CQs.
+//!
+//! A *completion queue* (CQ) is a ring to which the NIC writes an entry, a CQE, when requests have
+//! finished. Any number of queues may share one. We allocate the ring, and the kernel pins it
+//! (`qedr_create_cq`). A CQ may also have a *channel*: a file on which the program can sleep until
+//! a CQE comes.
 
 mod rings;
 
@@ -21,6 +26,7 @@ use crate::growth::Rings;
 use crate::kernel::command;
 use crate::os::error::{Error, Result, require};
 use crate::os::lock::LockMode;
+use crate::os::memlock::MemlockShare;
 
 /// The fields that a plain `ibv_wc` has.
 const READABLE: u32 = IBV_WC_EX_WITH_BYTE_LEN
@@ -84,12 +90,18 @@ unsafe fn create(
 ) -> Result<*mut ibv_cq> {
     let (depth, mut blank) = (checked_depth(&context, depth)?, Blank::<Cq>::new()?);
     let (header, tally) = (blank.public(), Tally::for_cq(context.counts()));
-    // SAFETY: the header is blank, and the caller vouches for the channel.
-    let rings = unsafe { create_ring(context, header, depth, settings, tally, Rings::new) }?;
+    let spare_memory = MemlockShare::default();
+    // SAFETY: the header becomes the CQ's, and the caller vouches for the channel.
+    let rings = unsafe {
+        create_ring(context, (header, &spare_memory), depth, settings, tally, Rings::new)
+    }?;
+    blank.header().context = context.raw();
     (blank.header().handle, blank.header().cqe) =
         (rings.first.handle, rings.first.queue.depth() as c_int);
     poll::install(blank.header());
-    Ok(blank.finish(Cq::new(rings, settings, domain.map(|pd| pd.0.clone()))))
+    let cq = Cq::new(rings, settings, domain.map(|pd| pd.0.clone()));
+    cq.spare_memory.absorb(spare_memory);
+    Ok(blank.finish(cq))
 }
 
 fn checked_depth(context: &Context, depth: u32) -> Result<u32> {
@@ -102,8 +114,10 @@ pub extern "C" fn resize_cq(cq: Object<Cq>, depth: c_int) -> c_int {
         let context = OpenContext::of(cq);
         let create = |depth| {
             let tally = Tally::for_added_ring(context.counts());
-            // SAFETY: the CQ is live, its channel outlives it, and resizes take turns.
-            unsafe { create_ring(context, cq.public(), depth, cq.settings, tally, Ok) }
+            // SAFETY: the CQ destroys its rings, and its channel outlives it.
+            unsafe {
+                create_ring(context, (cq.public(), &cq.spare_memory), depth, cq.settings, tally, Ok)
+            }
         };
         // SAFETY: the header is live, and only a resize writes the field.
         let show = |depth| unsafe { (*cq.header()).cqe = depth as c_int };

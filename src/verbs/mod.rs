@@ -5,9 +5,11 @@
 //! [`work_request`]. So most entry points are safe functions.
 
 pub mod address_handle;
+pub mod async_event;
 pub mod batch;
 pub mod context;
 pub mod cq;
+pub mod device;
 pub mod domain;
 pub mod object;
 pub mod outcome;
@@ -16,6 +18,7 @@ pub mod post_recv;
 mod post_send;
 pub mod qp;
 pub mod qp_create;
+mod qp_state;
 pub mod queues;
 pub mod region;
 mod settings;

@@ -1,80 +1,37 @@
-//! Changing, querying and destroying QPs.
-
-mod gids;
-mod number;
-mod probe;
-mod spare;
-mod state;
+//! Connecting, querying and destroying QPs.
+//!
+//! A *queue pair* (QP) is one end of a connection: a send queue (SQ) and a receive queue (RQ). A
+//! program connects it by moving it through these states with `ibv_modify_qp`:
+//!
+//! | State | The program gives | The QP may then |
+//! |---|---|---|
+//! | RESET | | Do nothing. A new QP is here |
+//! | INIT | What the peer may do to our memory | Hold receives |
+//! | RTR, ready to receive | The peer's address and QP number | Receive |
+//! | RTS, ready to send | Timeouts, and how often to retry | Send |
+//!
+//! In SQD the QP finishes its sends and starts no more. In ERR, each request completes at once with
+//! an error, which is called *flushing* it. A move to RESET drops the requests, so that the QP can
+//! be connected again. The kernel's `qp_state_table` lists the moves that are allowed.
+//!
+//! Each move has two parts. The kernel tells the NIC, and then our queues follow.
 
 use std::ffi::c_int;
 use std::mem;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_core_sys::verbs::*;
 
-use self::state::State;
 use super::context::OpenContext;
 use super::object::{Object, Owned};
 use super::outcome::{NULL_ARGUMENT, contain, status, status_of};
+use super::qp_state::QpState;
 use super::queues::Qp;
 use crate::kernel::qp::KernelQp;
-use crate::os::error::{Error, Result, require};
+use crate::os::error::Result;
 use crate::os::mutex::lock;
-use crate::queue::pair::Modification;
-
-/// What we know of a QP's state in the kernel. On iWARP that is nothing, as the connection manager
-/// changes the state without telling us.
-#[derive(Default)]
-pub struct KernelState(Option<Mutex<State>>);
-
-impl KernelState {
-    /// Runs `command`, which creates a QP in `header`, perhaps more than once. If this fails, there
-    /// is no QP.
-    ///
-    /// # Safety
-    /// `command` does so each time that it succeeds.
-    pub unsafe fn create(
-        context: OpenContext,
-        header: *mut ibv_qp,
-        is_xrc_target: bool,
-        mut command: impl FnMut() -> Result<()>,
-    ) -> Result<Self> {
-        if context.iwarp {
-            return command().map(|()| Self(None));
-        }
-        // SAFETY: the caller vouches for the command, and has yet to hand the QP out.
-        unsafe {
-            number::create(header, is_xrc_target, command)?;
-            let mut state = State::created();
-            let adopted = state.adopt(KernelQp::from_raw(header));
-            let state = Self(Some(Mutex::new(state)));
-            match adopted {
-                Ok(()) => Ok(state),
-                Err(error) => state.destroy(header).and(Err(error)),
-            }
-        }
-    }
-
-    /// For an XRC target that was opened.
-    pub fn opened() -> Self {
-        Self(Some(Mutex::new(State::opened())))
-    }
-
-    /// # Safety
-    /// `header` is the live QP that this is for. If this succeeds, nothing uses it afterwards.
-    pub unsafe fn destroy(&self, header: *mut ibv_qp) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let qp = KernelQp::from_raw(header);
-            self.lock().iter_mut().for_each(|state| state.prepare_to_destroy(qp));
-            qp.destroy()
-        }
-    }
-
-    fn lock(&self) -> Option<MutexGuard<'_, State>> {
-        self.0.as_ref().map(lock)
-    }
-}
+use crate::workarounds::hidden_state::{HiddenState, check_move};
+use crate::workarounds::iwarp;
 
 pub extern "C" fn modify_qp(
     qp: Object<Qp>,
@@ -83,33 +40,74 @@ pub extern "C" fn modify_qp(
 ) -> c_int {
     status("ibv_modify_qp", || {
         let (attributes, mask) = (attributes.ok_or(NULL_ARGUMENT)?, mask as u32);
-        let context = OpenContext::of(qp);
-        let in_kernel = || match qp.kernel.lock() {
-            Some(mut state) => state.modify(qp.in_kernel(), attributes, mask),
-            None => modify_iwarp(qp, attributes, mask),
-        };
-        let Some(pair) = qp.pair().ok().filter(|_| !context.iwarp) else { return in_kernel() };
-        let state = (mask & IBV_QP_STATE != 0).then_some(attributes.qp_state);
-        let is_loopback = match state {
-            // On its way to ERR, a QP with no peer becomes its own.
-            Some(IBV_QPS_ERR) => qp.kernel.lock().is_some_and(|it| !it.has_peer()).then_some(true),
-            _ => (mask & IBV_QP_AV != 0).then(|| gids::is_loopback(context, &attributes.ah_attr)),
-        };
-        pair.modify(Modification { state, is_loopback }, in_kernel)
+        match &mut *lock(&qp.state) {
+            QpState::Roce { state, kernel } => modify_roce(qp, state, kernel, attributes, mask),
+            QpState::XrcTarget(target) => target.modify(qp.in_kernel(), attributes, mask),
+            QpState::Iwarp => {
+                if mask & IBV_QP_STATE != 0 && attributes.qp_state == IBV_QPS_RESET {
+                    iwarp::stop_if_in_use(qp.in_kernel(), qp.pair()?.has_outstanding_receives())?;
+                }
+                qp.in_kernel().modify(attributes, mask)
+            }
+        }
     })
 }
 
-/// The kernel accepts RESET on iWARP, but never tells the firmware. So it is refused unless there
-/// is nothing to undo: no connection, and no receive that has yet to be flushed.
-fn modify_iwarp(qp: Object<Qp>, attributes: &ibv_qp_attr, mask: u32) -> Result<()> {
-    if mask & IBV_QP_STATE != 0 && attributes.qp_state == IBV_QPS_RESET {
-        let mut now = ibv_qp_attr::default();
-        qp.in_kernel().query(&mut now)?;
-        let is_unused = now.qp_state < IBV_QPS_RTS && !qp.pair()?.has_outstanding_receives();
-        let in_use = Error::unsupported("iWARP cannot reset a QP in use; move it to ERR first");
-        require(is_unused || now.qp_state == IBV_QPS_ERR, in_use)?;
+/// If this fails, the QP is in the state that it was in.
+fn modify_roce(
+    object: Object<Qp>,
+    state: &mut ibv_qp_state,
+    kernel: &mut HiddenState,
+    attributes: &ibv_qp_attr,
+    mask: u32,
+) -> Result<()> {
+    let (qp, queues) = (object.in_kernel(), object.pair()?);
+    let (from, to) = (*state, if mask & IBV_QP_STATE != 0 { attributes.qp_state } else { *state });
+    check_move(qp, from, to, mask)?;
+    match (from, to) {
+        (IBV_QPS_RESET, IBV_QPS_INIT) => {
+            kernel.leave_reset(qp)?;
+            kernel.modify(qp, attributes, mask)?;
+            // This may run out of memory. The kernel then has the QP in INIT, which is also where
+            // it has a QP that the program sees in RESET.
+            queues.restart()?;
+        }
+        (IBV_QPS_INIT, IBV_QPS_RTR) => {
+            kernel.modify(qp, attributes, mask)?;
+            // The NIC hears of the QP only now, so it has missed the doorbells of earlier receives.
+            queues.announce_receives()?;
+        }
+        (IBV_QPS_RTR, IBV_QPS_RTS) => {
+            kernel.modify(qp, attributes, mask)?;
+            queues.open_sends()?;
+        }
+        (IBV_QPS_RTS, IBV_QPS_SQD) => {
+            // Set first, as another thread may read the event before the command returns.
+            object.is_draining.store(queues.has_outstanding_sends(), Relaxed);
+            kernel.modify(qp, attributes, mask)?;
+        }
+        (_, IBV_QPS_ERR) => {
+            kernel.enter_error(qp)?;
+            if from == IBV_QPS_INIT {
+                // On its way to ERR, the QP has become its own peer.
+                queues.set_loopback(true)?;
+                queues.announce_receives()?;
+            }
+            if from <= IBV_QPS_RTR {
+                queues.open_sends()?;
+            }
+        }
+        (_, IBV_QPS_RESET) => {
+            let was_connected = matches!(from, IBV_QPS_RTR | IBV_QPS_RTS | IBV_QPS_SQD);
+            queues.reset(was_connected, || kernel.reset(qp))?;
+        }
+        _ => kernel.modify(qp, attributes, mask)?,
     }
-    qp.in_kernel().modify(attributes, mask)
+    *state = to;
+    if mask & IBV_QP_AV != 0 {
+        queues.set_loopback(OpenContext::of(object).gids.is_loopback(qp, &attributes.ah_attr))?;
+    }
+    Ok(())
 }
 
 /// The mask is only a hint, so everything is reported.
@@ -121,12 +119,18 @@ pub extern "C" fn query_qp(
 ) -> c_int {
     status("ibv_query_qp", || {
         let (attributes, initial) = attributes.zip(initial).ok_or(NULL_ARGUMENT)?;
-        let in_kernel = qp.in_kernel();
-        match qp.kernel.lock() {
-            Some(mut state) => state.query(in_kernel, attributes),
-            None => in_kernel.query(attributes),
-        }?;
-        // The kernel does not know what our queues hold, and says that every QP signals all.
+        match &mut *lock(&qp.state) {
+            QpState::Roce { state, kernel } => {
+                kernel.query(qp.in_kernel(), *state, attributes)?;
+                // The kernel says that a QP is draining for as long as it is in SQD.
+                let is_draining = *state == IBV_QPS_SQD && qp.is_draining.load(Relaxed);
+                attributes.sq_draining &=
+                    u8::from(is_draining && qp.pair()?.has_outstanding_sends());
+            }
+            QpState::XrcTarget(target) => _ = target.query(qp.in_kernel(), attributes)?,
+            QpState::Iwarp => qp.in_kernel().query(attributes)?,
+        }
+        // The kernel does not know what our queues hold, and says that every QP signals all sends.
         attributes.cap = qp.capacity;
         let header = qp.public();
         // SAFETY: the QP is live, and libibverbs does not change these fields.
@@ -150,22 +154,33 @@ pub extern "C" fn destroy_qp(qp: Owned<Qp>) -> c_int {
 }
 
 fn destroy(owned: Owned<Qp>) -> Result<()> {
-    let qp = owned.object();
-    let is_inherited = qp.is_inherited();
+    let (qp, is_inherited) = (owned.object(), owned.object().is_inherited());
+
+    // 1. Make sure that the kernel will free the QP's number. No other thread may be using the QP.
+    //    So if its lock is held, the holder was left behind by a fork or a signal, and never goes on.
     contain(|| {
-        qp.kernel.lock().iter_mut().for_each(|state| state.prepare_to_destroy(qp.in_kernel()));
+        let _ = qp.state.try_lock().map(|mut state| state.prepare_to_destroy(qp.in_kernel()));
         Ok(())
     })?;
-    // SAFETY: the QP is freed below if this succeeds.
+
+    // 2. Have the kernel destroy it. The NIC flushes its requests, and writes no CQE for it after
+    //    that. The thread may be cancelled in this step, as with the stock provider.
+    // SAFETY: if this succeeds, the rest cannot fail.
     unsafe { qp.in_kernel().destroy() }?;
+
     contain(|| {
         // SAFETY: the kernel has destroyed it.
         let Qp { queues, seats, domain, .. } = unsafe { owned.into_body() };
+
+        // 3. Take its CQEs out of its CQs, and free its rings. A forked child leaves these alone:
+        //    its CQs are stale copies, whose locks may belong to threads that it does not have.
         if is_inherited {
             mem::forget(queues)
         } else {
             drop(queues)
         }
+
+        // 4. Give back its room in the CQs, and let its parent domain be freed.
         drop((seats, domain));
         Ok(())
     })

@@ -1,4 +1,9 @@
 //! Creating and opening QPs.
+//!
+//! We allocate a QP's rings, and the kernel pins them and lists their pages for the NIC. Its answer
+//! has each queue's *icid*, by which doorbells name the queue (`qedr_create_user_qp`). So creation
+//! has three steps: a [`Plan`] gets what the kernel must be told of, the command runs, and the plan
+//! becomes queues.
 
 use std::ffi::c_int;
 
@@ -12,7 +17,7 @@ use super::cq::ring_header;
 use super::domain::{Pd, Xrcd};
 use super::object::{Blank, Object};
 use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, created, only_known};
-use super::qp::KernelState;
+use super::qp_state::QpState;
 use super::queues::{Cq, Qp, Queues, Srq};
 use super::variants;
 use crate::counts::tally::Tally;
@@ -20,11 +25,13 @@ use crate::growth::{Demand, Seat};
 use crate::hw::doorbell::Register;
 use crate::hw::ring::Ring;
 use crate::hw::shuffle::Vector;
+use crate::kernel::qp::KernelQp;
 use crate::kernel::{command, library};
 use crate::os::error::{Error, Result, require};
 use crate::queue::pair::{Bindings, Modification, QueuePair, ReceiveSource};
 use crate::queue::receive::ReceiveSetup;
 use crate::queue::send::{SendCaps, SendSetup};
+use crate::workarounds::xrc_target::XrcTarget;
 
 const ATOMIC_OPS: u32 = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
 const IMMEDIATE_OPS: u32 = IBV_QP_EX_WITH_SEND_WITH_IMM | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
@@ -117,16 +124,16 @@ unsafe fn create(
         let mut command = Command::<ib_uverbs_create_qp>::default();
         let mut response = ib_uverbs_create_qp_resp::default();
         // SAFETY: the caller vouches for the objects, and the header is blank.
-        let kernel = unsafe {
+        let state = unsafe {
             Object::<Xrcd>::named(wanted.xrcd, raw)?;
-            KernelState::create(
-                context,
+            QpState::create(
+                false,
+                IBV_QPT_XRC_RECV,
                 blank.public(),
-                true,
                 || command!(ibv_cmd_create_qp_ex(raw, blank.raw_header(), &mut wanted; command, response)),
             )?
         };
-        return Ok(without_queues(blank, kernel));
+        return Ok(without_queues(blank, state));
     }
     let offered = BASIC_OPS | ATOMIC_OPS | if context.iwarp { 0 } else { IMMEDIATE_OPS };
     only_known(send_ops.unwrap_or(0), offered, "an opcode that this device lacks")?;
@@ -149,14 +156,14 @@ unsafe fn create(
     let mut told = ibv_qp_init_attr_ex { send_cq, recv_cq, ..wanted };
     let (header, public) = (blank.raw_header(), blank.public());
     // SAFETY: the plan has checked the objects. The header is blank, and has the mask inside it.
-    let kernel = unsafe {
-        let kernel = KernelState::create(context, public, false, || {
+    let mut state = unsafe {
+        let state = QpState::create(context.iwarp, wanted.qp_type, public, || {
             command!(ibv_cmd_create_qp_ex(raw, header, &mut told; command, response))?;
             ((*public).send_cq, (*public).recv_cq) = (wanted.send_cq, wanted.recv_cq);
             Ok(())
         })?;
         *mask |= if send_ops.is_some() { QP_IS_EXTENDED } else { 0 };
-        kernel
+        state
     };
 
     let caps = SendCaps {
@@ -175,10 +182,14 @@ unsafe fn create(
         Ok(qp) => {
             *granted = qp.capacity;
             variants::install_batch(&mut blank.header().public, Vector::detect());
-            Ok(blank.finish(Qp { kernel, ..qp }))
+            Ok(blank.finish(Qp { state: state.into(), ..qp }))
         }
         // SAFETY: the kernel has just filled the header.
-        Err(error) => unsafe { kernel.destroy(blank.public()) }.and(Err(error)),
+        Err(error) => unsafe {
+            let qp = KernelQp::from_raw(public);
+            state.prepare_to_destroy(qp);
+            qp.discard().and(Err(error))
+        },
     }
 }
 
@@ -307,21 +318,24 @@ impl Plan<'_> {
             queues: Queues::Pair(pair),
             capacity,
             sq_sig_all: caps.sq_sig_all,
-            kernel: Default::default(),
+            // The caller puts the real one here.
+            state: QpState::Iwarp.into(),
+            is_draining: false.into(),
             seats: [Some(self.seats.0), self.seats.1],
             domain: self.pd.keep_if_parent(),
         })
     }
 }
 
-fn without_queues(mut blank: Blank<Qp>, kernel: KernelState) -> *mut ibv_qp {
+fn without_queues(mut blank: Blank<Qp>, state: QpState) -> *mut ibv_qp {
     variants::install_batch(&mut blank.header().public, None);
     let capacity = ibv_qp_cap::default();
     blank.finish(Qp {
         queues: Queues::None,
         capacity,
         sq_sig_all: false,
-        kernel,
+        state: state.into(),
+        is_draining: false.into(),
         seats: [None, None],
         domain: None,
     })
@@ -344,6 +358,6 @@ pub unsafe extern "C" fn open_qp(
             Object::<Xrcd>::named(wanted.xrcd, raw)?;
             command!(ibv_cmd_open_qp(raw, blank.raw_header(), size, wanted; command, response))?;
         }
-        Ok(without_queues(blank, KernelState::opened()))
+        Ok(without_queues(blank, QpState::XrcTarget(XrcTarget::opened())))
     })
 }

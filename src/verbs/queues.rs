@@ -1,6 +1,8 @@
 //! The bodies of the objects that the data path takes.
 
 use std::ffi::c_int;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rdma_core_sys::provider;
 use rdma_core_sys::verbs::{ibv_comp_channel, ibv_cq, ibv_cq_ex, ibv_qp, ibv_qp_cap, ibv_srq};
@@ -8,11 +10,12 @@ use rdma_core_sys::verbs::{ibv_comp_channel, ibv_cq, ibv_cq_ex, ibv_qp, ibv_qp_c
 use super::domain::Domain;
 use super::object::Body;
 use super::poll::Current;
-use super::qp::KernelState;
+use super::qp_state::QpState;
 use crate::growth::{Rings, Seat};
 use crate::os::error::Refusal;
 use crate::os::heap::Shared;
 use crate::os::lock::LockMode;
+use crate::os::memlock::MemlockShare;
 use crate::queue::pair::QueuePair;
 use crate::queue::request::refuse;
 use crate::queue::shared_receive::SharedReceiveQueue;
@@ -31,13 +34,21 @@ pub struct Cq {
     pub rings: Rings,
     pub(super) current: Current,
     pub(super) settings: RingSettings,
+    /// The locked memory of the rings' spare slots.
+    pub(super) spare_memory: MemlockShare,
     /// Keeps a domain from being deallocated.
     _domain: Option<Shared<Domain>>,
 }
 
 impl Cq {
     pub fn new(rings: Rings, settings: RingSettings, domain: Option<Shared<Domain>>) -> Self {
-        Self { rings, current: Current::default(), settings, _domain: domain }
+        Self {
+            rings,
+            current: Current::default(),
+            settings,
+            spare_memory: MemlockShare::default(),
+            _domain: domain,
+        }
     }
 }
 
@@ -61,7 +72,9 @@ pub struct Qp {
     pub queues: Queues,
     pub capacity: ibv_qp_cap,
     pub sq_sig_all: bool,
-    pub kernel: KernelState,
+    pub(super) state: Mutex<QpState>,
+    /// It went to SQD with sends outstanding, and the program has not yet heard that they are done.
+    pub is_draining: AtomicBool,
     pub seats: [Option<Seat>; 2],
     pub domain: Option<Shared<Domain>>,
 }
@@ -86,6 +99,8 @@ pub struct Srq {
     pub queue: SharedReceiveQueue,
     /// What the kernel calls it.
     pub id: u16,
+    /// The NIC raises an event when fewer receives than this are left. It is then 0 again.
+    pub limit: AtomicU32,
     /// An XRC SRQ has a CQ.
     pub seat: Option<Seat>,
     pub domain: Option<Shared<Domain>>,

@@ -1,4 +1,9 @@
 //! Memory regions.
+//!
+//! The NIC reads and writes only memory that the program has *registered*. The kernel pins its
+//! pages, lists them for the NIC, and returns keys (`qedr_reg_user_mr`). A request then names memory
+//! by a key and an address. The region's first byte has the address `iova`, which is usually the one
+//! that it has in the process.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::Relaxed;
@@ -35,8 +40,8 @@ pub extern "C" fn reg_mr(
 ) -> *mut ibv_mr {
     created("ibv_reg_mr", || {
         require(access as u32 & IBV_ACCESS_ON_DEMAND == 0, Error::unsupported("on-demand paging"))?;
-        // The kernel ignores this flag, but an iova of 0 means the same. It takes only an iova that
-        // is as far into a page as the start is.
+        // The kernel ignores this flag, but an iova of 0 means the same. An iova must be as far into
+        // its page as `start` is (`ib_uverbs_reg_mr`).
         let is_zero_based = access as u32 & IBV_ACCESS_ZERO_BASED != 0;
         let unaligned = Error::unsupported("a zero-based region must start at a page boundary");
         require(!is_zero_based || start.is_multiple_of(page_size()), unaligned)?;

@@ -1,9 +1,6 @@
 //! The provider's switches, read once, when a device is opened.
 
 use std::ffi::CStr;
-use std::io::Write;
-
-use qedr_passes::{Card, DIRECTORY};
 
 use crate::os::environment::variable;
 use crate::os::error::{Error, Result};
@@ -49,15 +46,6 @@ impl Settings {
             dpm: switch(c"QEDR_RS_DPM", &ON_OR_OFF)?.unwrap_or(true),
         })
     }
-}
-
-/// Whether `qedr-rs enable` has recorded that this kind of card passed the self-test.
-pub fn has_passed(card: Card) -> bool {
-    let mut path = [0; 128];
-    let _ = write!(&mut path[..], "{DIRECTORY}/{card}");
-    let path = CStr::from_bytes_until_nul(&path).unwrap_or_default();
-    // SAFETY: the path ends in NUL.
-    unsafe { libc::access(path.as_ptr(), libc::F_OK) == 0 }
 }
 
 /// The meaning of the variable's value, or `None` if it is unset or blank.

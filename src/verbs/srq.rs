@@ -1,7 +1,13 @@
 //! Creating, changing and destroying SRQs.
+//!
+//! A *shared receive queue* (SRQ) holds receives for any number of QPs, so that a server need not
+//! keep buffers waiting on each connection. It has no doorbell: the NIC reads how many receives
+//! there are from the program's memory (`qedr_create_srq`). An XRC SRQ also has a CQ, and a number
+//! by which senders choose it.
 
 use std::ffi::{c_int, c_void};
 use std::mem;
+use std::sync::atomic::Ordering::Relaxed;
 
 use qedr_hsi::MAX_SGES;
 use rdma_core_sys::kernel::*;
@@ -113,7 +119,8 @@ fn create(
     let public = &mut blank.header().public;
     (public.pd, public.srq_context) = (pd.public(), srq_context);
     attr.max_sge = MAX_SGES as u32;
-    Ok(blank.finish(Srq { queue, id: response.driver.srq_id, seat, domain: pd.keep_if_parent() }))
+    let (id, limit) = (response.driver.srq_id, 0.into());
+    Ok(blank.finish(Srq { queue, id, limit, seat, domain: pd.keep_if_parent() }))
 }
 
 pub extern "C" fn modify_srq(
@@ -126,8 +133,11 @@ pub extern "C" fn modify_srq(
         require(mask as u32 & IBV_SRQ_MAX_WR == 0, Error::invalid("an SRQ cannot be resized"))?;
         let attributes = attributes.ok_or(NULL_ARGUMENT)?;
         let mut command = Command::<ib_uverbs_modify_srq>::default();
+        // Set first, as another thread may read the event before the command returns.
+        let old_limit = (mask != 0).then(|| srq.limit.swap(attributes.srq_limit, Relaxed));
         // SAFETY: the SRQ is live, and the attributes are a reference.
         unsafe { command!(ibv_cmd_modify_srq(srq.public(), attributes, mask; command)) }
+            .inspect_err(|_| old_limit.into_iter().for_each(|old| srq.limit.store(old, Relaxed)))
     })
 }
 
@@ -137,7 +147,9 @@ pub extern "C" fn query_srq(srq: Object<Srq>, attributes: Option<&mut ibv_srq_at
         let mut command = Command::<ib_uverbs_query_srq>::default();
         // SAFETY: the SRQ is live, and the attributes are ours to fill.
         unsafe { command!(ibv_cmd_query_srq(srq.public(), attributes; command)) }?;
-        // The kernel answers with the device's limits, not this SRQ's.
+        // The kernel gives the device's greatest sizes, and a limit even after it has fired
+        // (`qedr_query_srq`).
+        attributes.srq_limit = srq.limit.load(Relaxed);
         (attributes.max_wr, attributes.max_sge) = (srq.queue.depth.into(), MAX_SGES as u32);
         Ok(())
     })

@@ -74,23 +74,39 @@ fn iwarp_posts_in_any_state_because_the_kernel_connects_it() {
 }
 
 #[test]
-fn iwarp_refuses_a_reset_that_the_firmware_would_not_follow() {
-    ours().flags(["--iwarp"]).test(|| {
+fn a_reset_on_iwarp_stops_the_nic_from_using_the_qps_buffers() {
+    let body = Body::new(|is_connected: bool| {
         let pair = Pair::in_reset(&Host::both(), Setup::default());
-        let Pair { a, b, link } = &pair;
+        let Pair { b, link, .. } = &pair;
         b.qp.to_init(link).and_then(|()| b.qp.move_to(IBV_QPS_RESET)).unwrap();
         b.post_recv(&b.receives(0..2)).unwrap();
-        assert_eq!(code(b.qp.move_to(IBV_QPS_RESET)), EOPNOTSUPP);
-        pair.connect();
-        for end in [a, b] {
-            assert_eq!(code(end.qp.move_to(IBV_QPS_RESET)), EOPNOTSUPP);
-            assert_eq!(end.qp.state().unwrap(), IBV_QPS_RTS);
+        if is_connected {
+            pair.connect();
         }
-        a.qp.post_send(&[a.send(7)]).unwrap();
-        assert_eq!(statuses(&take(&b.recv_cq, 1)), [(0, IBV_WC_SUCCESS)]);
-        b.qp.move_to(IBV_QPS_ERR).unwrap();
-        assert_eq!(statuses(&take(&b.recv_cq, 1)), [(1, IBV_WC_WR_FLUSH_ERR)]);
         b.qp.move_to(IBV_QPS_RESET).unwrap();
+        let flushed = if b.host.is_stock() { vec![] } else { take(&b.recv_cq, 2) };
+        (b.qp.state().unwrap(), statuses(&flushed))
+    });
+    for is_connected in [false, true] {
+        let flushed = vec![(0, IBV_WC_WR_FLUSH_ERR), (1, IBV_WC_WR_FLUSH_ERR)];
+        let on_iwarp = |provider| on(provider).flags(["--iwarp"]).call(&body, is_connected).value();
+        assert_eq!(on_iwarp(Provider::Ours), (IBV_QPS_RESET, flushed));
+        on_iwarp(Provider::Stock);
+    }
+}
+
+#[test]
+fn a_qp_keeps_its_number_through_reset_on_a_kernel_without_xrc() {
+    ours().flags(["--kernel", "no-xrc"]).test(|| {
+        let hosts = Host::both();
+        assert_eq!(code(hosts[0].context.open_xrcd(None)), EOPNOTSUPP);
+        let [lower, pair] = [(); 2].map(|()| Pair::between(&hosts, Setup::default()));
+        drop(lower);
+        [&pair.a, &pair.b].iter().for_each(|end| end.qp.move_to(IBV_QPS_RESET).unwrap());
+        pair.connect();
+        let new = [(); 2].map(|()| Pair::between(&hosts, Setup::default()));
+        assert!(new.iter().all(|new| new.a.qp.number() != pair.a.qp.number()));
+        Traffic::new(&pair, 12).run(10);
     });
 }
 

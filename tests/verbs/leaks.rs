@@ -198,6 +198,34 @@ fn a_failed_allocation_gives_enomem_and_leaks_nothing() {
 }
 
 #[test]
+fn a_qp_that_finds_no_memory_as_it_leaves_reset_stays_there_and_can_try_again() {
+    inert().test(|| {
+        let mut refusals = 0;
+        for nth in 1..30 {
+            let pair = Pair::new();
+            let Pair { a, link, .. } = &pair;
+            let other = a.host.pd.create_qp(&QpConfig::rc(&a.send_cq)).unwrap();
+            other.connect(&other.endpoint(link).unwrap(), link).unwrap();
+            a.qp.move_to(IBV_QPS_RESET).unwrap();
+            // Leaving RESET has to set this CQE aside, which takes memory.
+            other.post_send(&[a.send(7)]).unwrap();
+            CqRing::of(&a.send_cq).push(Cqe::sends(&other, 1));
+            fail_allocation(nth);
+            let outcome = a.qp.to_init(link);
+            fail_allocation(0);
+            if outcome.is_err() {
+                assert_eq!((code(outcome), a.qp.state().unwrap()), (libc::ENOMEM, IBV_QPS_RESET));
+                a.qp.to_init(link).unwrap();
+                refusals += 1;
+            }
+            a.post_recv(&a.receives([1])).unwrap();
+            assert_eq!(ids(&poll_all(&a.send_cq, 4)), [7]);
+        }
+        assert!(refusals > 0);
+    });
+}
+
+#[test]
 fn an_object_that_could_not_be_destroyed_still_works() {
     ours().test(|| {
         let pair = Pair::with(Setup::of(Transport::Srq));

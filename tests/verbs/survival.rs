@@ -23,7 +23,7 @@ fn a_device_opens_after_the_provider_was_loaded_and_unloaded() {
 }
 
 #[test]
-fn a_thread_can_be_cancelled_while_it_waits_to_destroy_a_cq() {
+fn a_thread_can_be_cancelled_while_it_waits_to_destroy_a_qp_or_a_cq() {
     let program = compile("cancel_wait.c", LIBRARIES);
     for provider in Provider::BOTH {
         _ = on(provider).run([&program.path]).passed();

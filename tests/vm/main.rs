@@ -7,6 +7,7 @@ mod control;
 mod daemons;
 mod doctor;
 mod early_errors;
+mod edges;
 mod growth;
 mod guest;
 mod loopback;

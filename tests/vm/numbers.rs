@@ -341,6 +341,32 @@ fn takes_more_commands(limit: u64, action: impl FnOnce()) -> bool {
     failed() != before
 }
 
+/// Creation, INIT, a look at the GID table, RTR, RTS and destruction.
+#[test]
+fn a_connection_takes_as_many_commands_as_on_stock() {
+    for provider in Provider::BOTH {
+        Emulated::new(provider).test(|| {
+            let (nic, link) = (Nic::open("qedr0"), Link::default());
+            let peer = nic.qp(IBV_QPT_RC).endpoint(&link).unwrap();
+            let life = || _ = nic.qp(IBV_QPT_RC).connect(&peer, &link);
+            life();
+            assert!(!takes_more_commands(6, life));
+        });
+    }
+}
+
+#[test]
+fn a_command_that_fails_while_a_qp_is_created_or_destroyed_loses_no_number() {
+    on_both_kernels(|[nic, _]| {
+        // The last command of each life destroys the QP, and a program may try that again.
+        for (kind, commands) in [(IBV_QPT_RC, 2), (IBV_QPT_XRC_RECV, 2), (IBV_QPT_XRC_SEND, 5)] {
+            for nth in 1..commands {
+                assert!(takes_more_commands(nth, || drop(nic.qp(kind))));
+            }
+        }
+    });
+}
+
 #[test]
 fn reset_and_destroy_cost_a_move_to_err_and_a_destroy() {
     on_both_kernels(|[nic, _]| {
@@ -414,7 +440,7 @@ fn a_rival_does_not_make_linux_look_like_a_kernel_that_keeps_numbers() {
 #[test]
 fn a_command_that_fails_during_reuse_loses_no_number() {
     // A kernel that keeps numbers takes more commands to try, but no other kinds.
-    for (kernel, commands) in [("", 17), (KEEPS_NUMBERS, 6)] {
+    for (kernel, commands) in [("", 21), (KEEPS_NUMBERS, 6)] {
         for nth in 0..commands {
             Emulated::ours().nics(2).flags(kernel.split_whitespace()).test(|| {
                 without_leak(|nics| {

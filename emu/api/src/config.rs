@@ -105,6 +105,8 @@ pub enum KernelLimit {
     LateQpNumbers,
     /// The port has no GID
     NoGids,
+    /// No XRC, as before Linux 5.10
+    NoXrc,
 }
 
 /// What the NIC does where no source says, and this provider has had to infer.

@@ -140,6 +140,13 @@ impl<T> QpTable<T> {
         self.entries.get(id).map(|entry| entry.icid)
     }
 
+    /// `qed_roce_query_qp` refuses a QP that has a requester and no responder, as an XRC sender has
+    /// from RTS until its next RESET.
+    pub fn can_be_queried(&self, id: QpId) -> bool {
+        let Entry { is_xrc_sender, is_freeable, .. } = self.entries[id];
+        !(is_xrc_sender && is_freeable)
+    }
+
     /// The QP whose context the NIC holds at `icid`.
     pub fn holder(&self, icid: u16) -> Option<QpId> {
         self.sharing(icid).find(|id| self.entries[*id].displaced.is_none())

@@ -205,6 +205,7 @@ impl Caller<'_> {
         const REMOTE: u32 =
             IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
         let (id, gids, max_inline_data) = (self.qp(handle)?, self.gid_table(), self.max_inline());
+        require(self.driver().qps.can_be_queried(id), Errno::EINVAL)?;
         let has_failed = self.with_qp(id, |nic, icid| nic.qp_state(icid)) == Some(State::Error);
         let settings = &self.driver().qps[id].settings;
         let state = if has_failed { IBV_QPS_ERR as u8 } else { settings.qp_state };

@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use nix::Result;
 use nix::errno::Errno;
+use qedr_emu_api::config::KernelLimit;
 use rdma_core_sys::kernel::*;
 
 use super::caller::{Caller, require};
@@ -15,7 +16,7 @@ impl Caller<'_> {
         &mut self,
         request: ib_uverbs_open_xrcd,
     ) -> Result<ib_uverbs_open_xrcd_resp> {
-        require(!self.device().iwarp, Errno::EOPNOTSUPP)?;
+        require(!self.device().iwarp && !self.device().has(KernelLimit::NoXrc), Errno::EOPNOTSUPP)?;
         let file = match request.fd as i32 {
             -1 => None,
             descriptor => {

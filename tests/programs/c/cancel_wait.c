@@ -1,4 +1,4 @@
-/* Cancels a thread whose ibv_destroy_cq waits for an event that is never acknowledged. */
+/* Cancels threads whose ibv_destroy_qp and ibv_destroy_cq wait for an event to be acknowledged. */
 #define _GNU_SOURCE
 #include <infiniband/verbs.h>
 #include <pthread.h>
@@ -7,7 +7,8 @@
 
 #include "check.h"
 
-static struct ibv_cq *cq_with_unacknowledged_event(struct ibv_context *context)
+/* The QP and its CQ each have an event that the program has read, and never acknowledges. */
+static struct ibv_qp *qp_with_events(struct ibv_context *context)
 {
 	struct ibv_comp_channel *channel = ibv_create_comp_channel(context);
 	struct ibv_pd *pd = ibv_alloc_pd(context);
@@ -21,6 +22,7 @@ static struct ibv_cq *cq_with_unacknowledged_event(struct ibv_context *context)
 	};
 	struct ibv_send_wr write = { .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED };
 	struct ibv_send_wr *refused;
+	struct ibv_async_event drained;
 	struct ibv_qp *qp;
 	void *cq_context;
 
@@ -43,26 +45,32 @@ static struct ibv_cq *cq_with_unacknowledged_event(struct ibv_context *context)
 	OK(ibv_req_notify_cq(cq, 0));
 	OK(ibv_post_send(qp, &write, &refused));
 	OK(ibv_get_cq_event(channel, &cq, &cq_context));
-	OK(ibv_destroy_qp(qp));
-	return cq;
+	to.qp_state = IBV_QPS_SQD;
+	to.en_sqd_async_notify = 1;
+	OK(ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY));
+	OK(ibv_get_async_event(context, &drained));
+	return qp;
 }
 
-static void *destroy(void *cq)
+static void *destroy_qp(void *qp)
+{
+	ibv_destroy_qp(qp);
+	return NULL;
+}
+
+static void *destroy_cq(void *cq)
 {
 	ibv_destroy_cq(cq);
 	return NULL;
 }
 
-int main(void)
+static void cancel(void *(*destroy)(void *), void *object)
 {
-	struct ibv_device **devices = ibv_get_device_list(NULL);
-	struct ibv_context *context;
 	struct timespec deadline;
 	pthread_t thread;
 	void *result;
 
-	CHECK(devices && devices[0] && (context = ibv_open_device(devices[0])));
-	OK(pthread_create(&thread, NULL, destroy, cq_with_unacknowledged_event(context)));
+	OK(pthread_create(&thread, NULL, destroy, object));
 	/* Most likely the thread is waiting by then. If not, it must end when it gets there. */
 	usleep(100000);
 	OK(pthread_cancel(thread));
@@ -70,5 +78,21 @@ int main(void)
 	deadline.tv_sec += 20;
 	OK(pthread_timedjoin_np(thread, &result, &deadline));
 	CHECK(result == PTHREAD_CANCELED);
+}
+
+int main(void)
+{
+	struct ibv_device **devices = ibv_get_device_list(NULL);
+	struct ibv_context *context;
+
+	CHECK(devices && devices[0] && (context = ibv_open_device(devices[0])));
+	struct ibv_qp *qp = qp_with_events(context);
+	struct ibv_cq *cq = qp->send_cq;
+	struct ibv_pd *pd = qp->pd;
+
+	/* The kernel has destroyed each by the time that it is waited for. */
+	cancel(destroy_qp, qp);
+	cancel(destroy_cq, cq);
+	OK(ibv_dealloc_pd(pd));
 	return 0;
 }

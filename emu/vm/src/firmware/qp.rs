@@ -161,6 +161,9 @@ impl Call<'_> {
     pub(super) fn has_failed(&mut self, id: u64) -> Result<u64> {
         let (id, _) = self.find_qp(id)?;
         let (Firmware { nics, tables, .. }, nic) = (&mut *self.firmware, self.slot.nic);
+        if !tables[nic].qps.can_be_queried(id) {
+            return Err(Errno::EINVAL);
+        }
         let state = tables[nic].qps.visit(&mut nics[nic], id, |nic, icid| nic.qp_state(icid));
         Ok((state == Some(State::Error)).into())
     }

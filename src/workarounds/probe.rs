@@ -1,12 +1,16 @@
-//! Finding out whether the kernel frees a QP's number at RESET, by resetting spare QPs.
+//! Finding out whether the kernel frees a QP's number at RESET, as Linux does and Marvell's driver
+//! does not. Nothing that the kernel reports tells the two apart, so we try it.
 //!
-//! If a spare gets the number of an earlier one that still exists, it does. The opposite has no such
-//! proof, as another process may have taken each freed number first. But to make two rounds alike,
-//! it would have to win every race, keep every number, and give them all back between the rounds.
+//! A *round* creates a few spares, and resets each before it creates the next. If one gets the
+//! number of an earlier one that still exists, the kernel frees numbers. If none does, another
+//! process may have taken each freed number first. So we believe that the kernel keeps numbers when
+//! two rounds get the same ones. To fake that, the other process would have to win every race, and
+//! then give every number back between the rounds.
 
 use rdma_core_sys::verbs::IBV_QPS_RESET;
 
 use super::spare::{Spare, Spares};
+use crate::kernel::qp::insist;
 use crate::os::error::Result;
 
 const SPARES_PER_ROUND: usize = 8;
@@ -25,8 +29,7 @@ type Round = [Option<u32>; SPARES_PER_ROUND];
 pub fn run(spares: &Spares) -> Result<AtReset> {
     let mut previous = None;
     for _ in 0..MOST_ROUNDS {
-        // The second try is because a reuse that has no answer may wait seconds for its number.
-        match reset_spares(spares).or_else(|_| reset_spares(spares))? {
+        match insist(|| run_round(spares))? {
             None => return Ok(AtReset::Freed),
             round if round == previous => break,
             round => previous = round,
@@ -35,13 +38,13 @@ pub fn run(spares: &Spares) -> Result<AtReset> {
     Ok(AtReset::Kept)
 }
 
-/// `None` if two had the same number. None leaks: one kind of kernel frees each number at the RESET,
-/// and the other when the spare is dropped.
-fn reset_spares(spares: &Spares) -> Result<Option<Round>> {
+/// Returns `None` if two spares had the same number. No number leaks: one kind of kernel frees each
+/// at the RESET, and the other when the spare is dropped.
+fn run_round(spares: &Spares) -> Result<Option<Round>> {
     let mut made = [const { None }; SPARES_PER_ROUND];
     for count in 0..SPARES_PER_ROUND {
         let spare = match spares.create() {
-            // A card that is nearly full allows only a short round.
+            // A port or a cgroup that is nearly full allows only a short round.
             Err(_) if count >= 2 => break,
             spare => spare?,
         };
