@@ -43,7 +43,7 @@ pub struct HiddenState {
     has_requester: bool,
     /// When the kernel's RESET freed the QP's number, if we have not taken that back.
     pub(super) number_freed_at: Option<Instant>,
-    set: SetAttributes,
+    pub(super) set: SetAttributes,
 }
 
 /// Refuses what the kernel would, if it knew that the program has the QP in `from`. These are the

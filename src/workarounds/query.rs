@@ -1,7 +1,7 @@
 //! Right answers for `ibv_query_qp` on RoCE.
 //!
-//! The kernel gives the peer's GID in the firmware's form, and forgets most of the path
-//! (`qedr_query_qp`). It refuses to answer for an XRC sender that has reached RTS
+//! The kernel gives the peer's GID in the firmware's form, forgets most of the path, and adds
+//! LOCAL_WRITE to the access flags (`qedr_query_qp`). It refuses to answer for an XRC sender that has reached RTS
 //! (`qed_roce_query_qp`). It also knows of moves that the program never made (see
 //! [`hidden_state`](super::hidden_state)). So we remember what the program has set, and take from
 //! the kernel only what the kernel or the NIC can change.
@@ -56,8 +56,9 @@ impl SetAttributes {
             copy(&self.0, answer, NOT_AS_SET);
         }
         copy(&self.0, answer, !NOT_AS_SET);
-        let remote = if state == IBV_QPS_RESET { 0 } else { self.access_flags() & REMOTE_ACCESS };
-        answer.qp_access_flags = IBV_ACCESS_LOCAL_WRITE | remote;
+        if state == IBV_QPS_RESET {
+            answer.qp_access_flags = 0;
+        }
         Ok(())
     }
 }

@@ -56,6 +56,7 @@ impl XrcTarget {
                     self.hidden.leave_reset(qp)?;
                 }
                 self.hidden.tell(qp, &ibv_qp_attr { qp_state: to, ..*attributes }, mask)?;
+                self.hidden.set.record(attributes, mask);
             }
         }
         // Another handle may reset a target in ERR without a trace, so that state is not remembered.
@@ -76,9 +77,10 @@ impl XrcTarget {
 
         let state = self.asked.unwrap_or(if is_parked { IBV_QPS_RESET } else { answer.qp_state });
         (answer.qp_state, answer.cur_qp_state) = (state, state);
-        if state == IBV_QPS_RESET {
-            answer.qp_access_flags &= !REMOTE_ACCESS;
-        }
+        // The kernel keeps only the flags for remote access, and always adds LOCAL_WRITE.
+        let local = self.hidden.set.access_flags() & !REMOTE_ACCESS;
+        let flags = answer.qp_access_flags & REMOTE_ACCESS | local;
+        answer.qp_access_flags = if state == IBV_QPS_RESET { 0 } else { flags };
         decode_firmware_gid(&mut answer.ah_attr.grh.dgid);
         Ok(state)
     }

@@ -252,18 +252,20 @@ fn send_to_itself(pd: &Pd) {
 
 fn a_query_gives_the_peer_that_was_set() {
     let [near, far] = &Nic::both();
+    let access = IBV_ACCESS_REMOTE_WRITE;
     // These are link-local and IPv4, each as RoCE v1 and v2.
     for (kind, gid_index) in KINDS.into_iter().flat_map(|kind| (0..4).map(move |at| (kind, at))) {
         wait_until(|| [near, far].iter().all(|nic| nic.pd.context().gid_type(gid_index).is_ok()));
-        let (qp, link) = (near.qp(kind), Link { gid_index, ..Link::default() });
+        let (qp, link) = (near.qp(kind), Link { gid_index, access, ..Link::default() });
         let peer = Endpoint { gid: far.pd.context().gid(gid_index).unwrap(), qp_num: 0xff_1234 };
         qp.connect(&peer, &link).unwrap();
         let answer = qp.query(EVERY_ATTRIBUTE).ok().map(|(now, _)| {
             // SAFETY: a GID is plain bytes.
             let gid = unsafe { now.ah_attr.grh.dgid.raw };
-            (Endpoint { gid, qp_num: now.dest_qp_num }, now.ah_attr.grh.sgid_index, now.path_mtu)
+            let peer = Endpoint { gid, qp_num: now.dest_qp_num };
+            (peer, now.ah_attr.grh.sgid_index, now.path_mtu, now.qp_access_flags)
         });
-        assert_right(near, answer, Some((peer, gid_index, link.mtu)));
+        assert_right(near, answer, Some((peer, gid_index, link.mtu, access)));
     }
 }
 

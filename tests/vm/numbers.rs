@@ -471,7 +471,7 @@ fn stay_in_reset([nic, _]: &[Nic; 2]) {
             assert_eq!(refused.unwrap_err().raw_os_error(), Some(libc::EINVAL));
         }
         let (now, _) = qp.query(u32::MAX).unwrap();
-        assert_eq!((now.qp_state, now.qp_access_flags), (IBV_QPS_RESET, IBV_ACCESS_LOCAL_WRITE));
+        assert_eq!((now.qp_state, now.qp_access_flags), (IBV_QPS_RESET, 0));
     }
 }
 
