@@ -18,7 +18,7 @@ pub mod post_recv;
 mod post_send;
 pub mod qp;
 pub mod qp_create;
-mod qp_state;
+pub mod qp_state;
 pub mod queues;
 pub mod region;
 mod settings;

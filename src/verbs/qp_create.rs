@@ -182,7 +182,7 @@ unsafe fn create(
         Ok(qp) => {
             *granted = qp.capacity;
             variants::install_batch(&mut blank.header().public, Vector::detect());
-            Ok(blank.finish(Qp { state: state.into(), ..qp }))
+            Ok(blank.finish(Qp { state: state.locked(), ..qp }))
         }
         // SAFETY: the kernel has just filled the header.
         Err(error) => unsafe {
@@ -319,7 +319,7 @@ impl Plan<'_> {
             capacity,
             sq_sig_all: caps.sq_sig_all,
             // The caller puts the real one here.
-            state: QpState::Iwarp.into(),
+            state: QpState::Iwarp.locked(),
             is_draining: false.into(),
             seats: [Some(self.seats.0), self.seats.1],
             domain: self.pd.keep_if_parent(),
@@ -334,7 +334,7 @@ fn without_queues(mut blank: Blank<Qp>, state: QpState) -> *mut ibv_qp {
         queues: Queues::None,
         capacity,
         sq_sig_all: false,
-        state: state.into(),
+        state: state.locked(),
         is_draining: false.into(),
         seats: [None, None],
         domain: None,

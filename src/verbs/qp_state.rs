@@ -1,5 +1,7 @@
 //! What the control verbs know of a QP's state. That depends on who else can change it.
 
+use std::sync::Mutex;
+
 use rdma_core_sys::verbs::{IBV_QPS_RESET, IBV_QPT_XRC_RECV, ibv_qp, ibv_qp_state, ibv_qp_type};
 
 use crate::kernel::qp::KernelQp;
@@ -42,6 +44,10 @@ impl QpState {
             true => Self::XrcTarget(XrcTarget::created(kernel)),
             false => Self::Roce { state: IBV_QPS_RESET, kernel },
         })
+    }
+
+    pub fn locked(self) -> Mutex<Self> {
+        Mutex::new(self)
     }
 
     pub fn prepare_to_destroy(&mut self, qp: KernelQp) {

@@ -72,7 +72,7 @@ pub struct Qp {
     pub queues: Queues,
     pub capacity: ibv_qp_cap,
     pub sq_sig_all: bool,
-    pub(super) state: Mutex<QpState>,
+    pub state: Mutex<QpState>,
     /// It went to SQD with sends outstanding, and the program has not yet heard that they are done.
     pub is_draining: AtomicBool,
     pub seats: [Option<Seat>; 2],

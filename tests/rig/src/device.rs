@@ -278,7 +278,13 @@ impl Srq {
         let ring = Memory::of(receiver.ring_pages());
         let producers = Memory::of(receiver.producer_pages()).part(0, 8);
         drop(receiver);
-        let srq = queues::Srq { queue, id: xrc.map_or(0, |xrc| xrc.1), seat, domain: None };
+        let srq = queues::Srq {
+            queue,
+            id: xrc.map_or(0, |xrc| xrc.1),
+            limit: 0.into(),
+            seat,
+            domain: None,
+        };
         Self { object: Owned(Blank::new().unwrap().finish(srq)), ring, producers }
     }
 }
@@ -375,7 +381,8 @@ impl Qp {
             queues: queues::Queues::Pair(pair.unwrap()),
             capacity: ibv_qp_cap::default(),
             sq_sig_all: spec.signal_all,
-            kernel: Default::default(),
+            state: qedr_rs::verbs::qp_state::QpState::Iwarp.locked(),
+            is_draining: false.into(),
             seats: [Some(send_seat), receive_seat],
             domain: None,
         }));
