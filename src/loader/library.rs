@@ -30,8 +30,8 @@ impl Name {
 }
 
 pub fn find() -> Result<(Library, RegisterDriver)> {
-    // By handle, as the program may have opened it with RTLD_LOCAL. The handle is kept, so that our
-    // pointers stay good.
+    // A global search would miss a libibverbs that the program opened with RTLD_LOCAL. The handle is
+    // never closed, so that the functions stay loaded.
     // SAFETY: with RTLD_NOLOAD nothing is loaded.
     let handle =
         unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD) };
@@ -41,7 +41,8 @@ pub fn find() -> Result<(Library, RegisterDriver)> {
         NonNull::new(unsafe { libc::dlvsym(handle, name.as_ptr(), version.as_ptr()) })
     };
 
-    // Measuring finds moved fields but not changed signatures, so the number must be known.
+    // The probe finds a field that has moved, but not a function whose arguments have changed. So
+    // the library's private ABI number must be one that we know.
     let known = PRIVATE_ABIS.into_iter().find_map(|abi| {
         let private = Name::new(format_args!("IBVERBS_PRIVATE_{abi}"));
         let register = Name::new(format_args!("verbs_register_driver_{abi}"));

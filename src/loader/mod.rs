@@ -1,6 +1,17 @@
-//! Registration with whichever libibverbs loaded us.
+//! Registering with whichever libibverbs loaded us.
 //!
-//! Anything unexpected means that we do not register, and the stock provider takes the device.
+//! Programs link to libibverbs, which has no code for any NIC. That is in *providers*: libraries
+//! that it loads when a program first lists the devices. Each registers from a constructor, with the
+//! PCI ids that it serves, and the first that matches a device gets it.
+//!
+//! The interface between the two is private, and changes between releases. A C provider is rebuilt
+//! for each. This one is a single file for all of them, so it looks before it registers:
+//!
+//! - `library` finds libibverbs' private functions.
+//! - `probe` measures its private structs.
+//! - `ops` lists our verbs, and how the probe can find the place of each.
+//!
+//! If anything is unexpected we do not register, and the stock provider takes the device.
 
 mod library;
 mod ops;
@@ -45,6 +56,7 @@ extern "C" fn on_exit() {
 }
 
 extern "C" fn in_forked_child() {
+    // This comes first, as it must still find the parent's counts.
     stats::leave_parent();
     per_process::count_fork();
 }

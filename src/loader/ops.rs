@@ -1,4 +1,8 @@
 //! Our verbs, and how to tell which slot of libibverbs' ops table each belongs in.
+//!
+//! A provider gives libibverbs its verbs as an array of functions, the *ops table*. The slots move
+//! whenever a release adds a verb. But libibverbs copies most functions from the table to a public
+//! place that never moves, and that shows which slot was which.
 
 use std::mem::offset_of;
 
@@ -17,7 +21,7 @@ pub enum Sign {
     CopiedTo(isize),
     CalledByCloseDevice,
     CalledByQueryPort,
-    /// There is none, but in every release the slot follows that of the op listed before.
+    /// Nothing shows it. But in every release, its slot follows that of the op before it in our list.
     NextSlot,
 }
 
@@ -29,7 +33,8 @@ macro_rules! in_context {
     };
 }
 
-/// The extension grows away from the `ibv_context`, so these offsets never change.
+/// A `verbs_context` ends with the `ibv_context`, and gains new fields at its start. So a field's
+/// distance from the `ibv_context` never changes.
 macro_rules! in_extension {
     ($field:ident) => {
         Sign::CopiedTo(
@@ -41,7 +46,7 @@ macro_rules! in_extension {
 
 pub const OPS: usize = 37;
 
-/// C calls these with pointers, for which each has a type that states what C promises.
+/// C passes raw pointers. Our functions receive them as types that state what C promises of each.
 pub fn ops() -> [(*const (), Sign); OPS] {
     [
         (context::free_context as _, Sign::CalledByCloseDevice),

@@ -1,6 +1,6 @@
 //! Measures libibverbs' private layouts, which have changed without a new ABI number.
 //!
-//! It makes a context on no device, and watches where libibverbs puts things.
+//! We have libibverbs make a context on no device, and watch where it puts things.
 
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
@@ -51,7 +51,7 @@ pub unsafe fn measure(library: &Functions) -> Result<Layout> {
     }
 }
 
-/// Stands in for any op. It marks the context, in a field that is otherwise unused here.
+/// Stands in for any op. It shows that it was called by setting a field that nothing else uses here.
 unsafe extern "C" fn marker(context: *mut ibv_context) -> c_int {
     // SAFETY: the two ops that get called both take the context first.
     unsafe { (*context).num_comp_vectors = 1 };

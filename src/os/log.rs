@@ -1,6 +1,7 @@
 //! Messages for those who ask with `VERBS_LOG_LEVEL` and `VERBS_LOG_FILE`.
 //!
-//! libibverbs' own logger is missing before release 37, and silent in most builds without a file.
+//! libibverbs has a logger that reads the same variables. We do not use it, because it is missing
+//! before release 37, and in most builds it prints nothing unless a file is named.
 
 use std::fmt;
 use std::fs::File;

@@ -45,8 +45,9 @@ impl<'a> Spares<'a> {
     pub fn beside(qp: KernelQp<'a>) -> Result<Self> {
         let kind = match OwnDomain::beside(qp) {
             Ok(domain) => Kind::XrcTarget(domain),
-            Err(error) if error.errno == libc::EOPNOTSUPP => Kind::Rc { ring: Pages::zeroed(1)? },
-            Err(error) => return Err(error),
+            Err(error) if matches!(error.errno, libc::ENOMEM | libc::EAGAIN) => return Err(error),
+            // Kernels have refused an unknown command with several different errors.
+            Err(_) => Kind::Rc { ring: Pages::zeroed(1)? },
         };
         Ok(Self { beside: qp, kind })
     }
