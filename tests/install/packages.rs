@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 use qedr_tests::workspace_root;
 
 use crate::enable::{default_provider, give_scratch_system, is_stock, snapshot};
+use crate::passes::{REAL_CARD, give_passes, move_passes, passes};
 use crate::user::{User, install, run};
 
 pub fn cargo() -> Command {
@@ -62,7 +63,7 @@ fn the_deb_enables_nothing_and_its_removal_disables() {
     install(&package(".deb"), &user.path(""));
     give_scratch_system(&mut user, &[("qedr.driver", "driver qedr\\n")]);
     // dpkg runs the scripts in the root's directory, where the private libibverbs must find this.
-    user.shell("mkdir -p 'my root/var/lib/dpkg'; ln -s ../cfg 'my root/cfg'").succeeded();
+    user.shell("mkdir -p 'my root/var/lib/dpkg'; ln -s ../cfg ../_etc 'my root'").succeeded();
     user.bin = user.path("my root/usr/bin");
     let dpkg = |action: &str| {
         let force = "--force-not-root,script-chrootless,depends";
@@ -76,9 +77,14 @@ fn the_deb_enables_nothing_and_its_removal_disables() {
     assert_works(&user, &user.path("my root/usr/lib/qedr-rs"));
 
     user.qedr_rs("enable").succeeded();
+    give_passes(&user, &[REAL_CARD]);
+    move_passes(&user.bin, &["qedr-rs"]);
     dpkg("--install *.deb");
     assert!(default_provider(&user).ends_with("libqedr_rs.so"), "an upgrade disabled it");
+    assert_eq!(passes(&user), [REAL_CARD]);
+    move_passes(&user.bin, &["qedr-rs"]);
     dpkg("--remove qedr-rs");
+    assert_eq!(passes(&user), [""; 0]);
     assert!(snapshot(&user) == before && !user.path("my root/usr").exists());
 }
 
@@ -101,12 +107,16 @@ fn the_rpm_enables_nothing_and_its_removal_disables() {
     assert_works(&user, &user.path("my usr/lib64/qedr-rs"));
 
     user.qedr_rs("enable").succeeded();
+    give_passes(&user, &[REAL_CARD]);
+    move_passes(&user.bin, &["qedr-rs"]);
     // An upgrade runs the old package's script with the number of copies that remain.
     rpm("--query --queryformat '%{PREUN}' qedr-rs > preun");
     user.shell("RPM_INSTALL_PREFIX=\"$HOME/my usr\" sh preun 1").succeeded();
     assert!(default_provider(&user).ends_with("libqedr_rs.so"), "an upgrade disabled it");
+    assert_eq!(passes(&user), [REAL_CARD]);
     user.shell(run_from_home).succeeded();
     rpm("--erase qedr-rs").printed("Removed qedr-rs from");
+    assert_eq!(passes(&user), [""; 0]);
     assert!(snapshot(&user) == before && !user.path("my usr/lib64/qedr-rs").exists());
 }
 

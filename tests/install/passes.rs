@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::process::Command;
 
 use crate::enable::{default_provider, give_scratch_system, is_stock, snapshot};
@@ -11,15 +12,19 @@ use crate::user::{Ran, User, run};
 /// Stands for `/etc/qedr-rs/passes`, in the user's home.
 const PASSES: &str = "_etc/qedr-rs/passes";
 const MODEL: &str = "1077-8070-reveeee-fw8.59.1.0";
-const REAL_CARD: &str = "1077-8070-rev2-fw8.59.1.0";
+pub const REAL_CARD: &str = "1077-8070-rev2-fw8.59.1.0";
 
-/// Makes the user's command and provider keep passes where this user may write, as root may in
-/// `/etc`.
-fn as_owner(mut user: User) -> User {
-    give_scratch_system(&mut user, &[("qedr.driver", "driver qedr\\n")]);
+/// Makes these builds of the command or the provider keep passes in the current directory, where
+/// the user may write as root may in `/etc`.
+pub fn move_passes(directory: &Path, files: &[&str]) {
     let mut patch = Command::new("sed");
     patch.env("LC_ALL", "C").args(["-i", "s|/etc/qed|_etc/qed|g"]);
-    run(patch.args(["qedr-rs", "libqedr_rs.so"]).current_dir(&user.bin)).succeeded();
+    run(patch.args(files).current_dir(directory)).succeeded();
+}
+
+fn as_owner(mut user: User) -> User {
+    give_scratch_system(&mut user, &[("qedr.driver", "driver qedr\\n")]);
+    move_passes(&user.bin, &["qedr-rs", "libqedr_rs.so"]);
     user.shell("mkdir _etc").succeeded();
     user
 }
@@ -28,11 +33,11 @@ fn owner() -> User {
     as_owner(User::new())
 }
 
-fn give_passes(user: &User, cards: &[&str]) {
+pub fn give_passes(user: &User, cards: &[&str]) {
     user.shell(&format!("mkdir -p {PASSES}; cd {PASSES}; touch {}", cards.join(" "))).succeeded();
 }
 
-fn passes(user: &User) -> Vec<String> {
+pub fn passes(user: &User) -> Vec<String> {
     let entries = fs::read_dir(user.path(PASSES)).into_iter().flatten();
     let mut names = Vec::from_iter(entries.map(|it| it.unwrap().file_name().display().to_string()));
     names.sort();
@@ -168,12 +173,17 @@ fn a_link_that_is_down_takes_no_pass_away() {
 
 #[test]
 fn nothing_changes_if_we_fail_with_stock_s_doorbells_where_stock_passes() {
-    let cases = [("always-crash-at-srq", "FAILED: srq-lists"), ("crash-at-qp", "a plain SEND")];
-    for (change, failure) in cases {
+    let cases = [
+        ("always-crash-at-srq", "", "FAILED: srq-lists"),
+        ("crash-at-srq-without-shortcuts", "--quirk eager-cq-overflow", "FAILED: srq-lists"),
+        ("crash-at-qp", "", "a plain SEND"),
+    ];
+    for (change, quirk, failure) in cases {
         let user = as_owner(shim::user_with(change));
         give_passes(&user, &[REAL_CARD]);
         let before = snapshot(&user);
-        let ran = enable(&user, WRITE_ONLY).exited(1).printed(failure).printed("fault is ours");
+        let ran = enable(&user, &format!("{WRITE_ONLY} {quirk}")).exited(1);
+        let ran = ran.printed(failure).printed("fault is ours");
         assert!(ran.stderr.contains("nothing was changed"), "{ran:#?}");
         assert!(snapshot(&user) == before && is_stock(&default_provider(&user)));
         assert_eq!(passes(&user), [REAL_CARD]);

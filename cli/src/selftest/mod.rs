@@ -42,7 +42,7 @@ pub use self::work::work;
 use crate::libibverbs::Libibverbs;
 use crate::process::{Ending, Supervisor};
 use crate::provider::Provider;
-use crate::settings::{FAST_DOORBELLS, Setting};
+use crate::settings::{FAST_DOORBELLS, STOCK_DOORBELLS, Setting};
 use crate::{emulation, nic, output, passes, settings, vm};
 
 /// Longer than the link's retries, so that the NIC's own verdict comes first.
@@ -168,19 +168,35 @@ pub fn run(arguments: Arguments) -> Result<Ending> {
 
 /// Runs every check for `enable`. Its result is to hold for all programs, so the settings of the
 /// user who runs it do not count.
-pub struct Tester<'a>(Runner<'a>);
+pub struct Tester<'a> {
+    with_shortcuts: Runner<'a>,
+    without: Runner<'a>,
+}
 
 impl<'a> Tester<'a> {
     pub fn new(supervisor: &'a Supervisor, options: &Options) -> Result<Self> {
         ensure!(options.devices().len() <= 2, "--device takes one name or two");
         warn_of_low_memlock()?;
-        let defaults = vec![FAST_DOORBELLS, Setting { name: settings::DPM, value: "on" }];
-        Runner::new(supervisor, None, None, options.patience(false), defaults).map(Self)
+        let runner = |doorbells| {
+            let settings = vec![doorbells, Setting { name: settings::DPM, value: "on" }];
+            Runner::new(supervisor, None, None, options.patience(false), settings)
+        };
+        Ok(Self { with_shortcuts: runner(FAST_DOORBELLS)?, without: runner(STOCK_DOORBELLS)? })
     }
 
     /// One device is tested in loopback.
     pub fn test(&self, devices: &[String]) -> Result<LinkReport> {
-        Link::choose(&self.0, devices, None, true)?.test(Check::value_variants())
+        use Conclusion::*;
+        let test =
+            |runner| Link::choose(runner, devices, None, true)?.test(Check::value_variants());
+        let report = test(&self.with_shortcuts)?;
+        if matches!(report.conclusion, Passed | NoLink | WorseThanStock) {
+            return Ok(report);
+        }
+        // The card will get stock's doorbells, with which most checks have not run yet.
+        output::complain("That earns no pass, so testing again with stock's doorbells");
+        let second = test(&self.without)?;
+        Ok(if second.conclusion == WorseThanStock { second } else { report })
     }
 }
 

@@ -53,7 +53,8 @@ ssize_t write(int file, const void *bytes, size_t length)
 	if (command.header.command == IB_USER_VERBS_CMD_CREATE_SRQ && is_our_provider()) {
 		while (is_asked("hang-at-srq") && has_shortcuts())
 			pause();
-		if ((is_asked("crash-at-srq") && has_shortcuts()) || is_asked("always-crash-at-srq"))
+		if (is_asked(has_shortcuts() ? "crash-at-srq" : "crash-at-srq-without-shortcuts") ||
+		    is_asked("always-crash-at-srq"))
 			raise(SIGKILL);
 	}
 	if (command.header.command == IB_USER_VERBS_CMD_CREATE_QP && is_our_provider() &&
