@@ -86,10 +86,17 @@ pub const ENVIRONMENT: &[Entry] = &[
 ];
 
 pub const EXIT_STATUS: &[Entry] = &[
+    Entry { pages: &[MAIN, "env", "stats", "disable", "completions"], term: "0", text: "Success." },
     Entry {
-        pages: &[MAIN, "env", "stats", "enable", "disable", "completions"],
+        pages: &["enable"],
         term: "0",
-        text: "Success.",
+        text: "This provider is now the default. The output says whether the card gets the shortcuts.",
+    },
+    Entry {
+        pages: &["enable"],
+        term: "1",
+        text: "This provider was not enabled, and standard error says why. For example, it failed a \
+               check with stock's doorbells that the stock provider passed.",
     },
     Entry {
         pages: &[MAIN],
@@ -98,7 +105,7 @@ pub const EXIT_STATUS: &[Entry] = &[
                qedr-rs-run(1) lists.",
     },
     Entry {
-        pages: &["env", "stats", "enable", "disable", "completions"],
+        pages: &["env", "stats", "disable", "completions"],
         term: "1",
         text: "The command failed. Standard error says why.",
     },
