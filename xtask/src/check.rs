@@ -112,7 +112,7 @@ pub fn test(sh: &Shell, options: &TestOptions) -> Result<()> {
         cmd!(sh, "cargo test --workspace --test vm -- --ignored {skipped...}").run()?;
     }
     if options.packages {
-        packages::install(sh, &["binutils", "patchelf"])?;
+        packages::install(sh, &["binutils", "patchelf", "rpm"])?;
         // Unlike this machine's libibverbs, it runs on the packages' oldest glibc.
         packages::install_rdma_core(sh, 65)?;
         cmd!(sh, "cargo test --workspace --test install -- --ignored packages::").run()?;
