@@ -16,6 +16,9 @@
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used))]
 
 pub mod counts;
+#[cfg(all(test, not(loom)))]
+#[allow(unsafe_code)]
+mod example;
 #[forbid(unsafe_code)]
 pub mod growth;
 #[allow(unsafe_code)]

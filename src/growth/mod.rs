@@ -5,14 +5,18 @@
 //! larger ring. Each ring is a whole [`CompletionQueue`], and knows nothing of the others.
 
 use std::iter::successors;
+use std::mem::MaybeUninit;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, OnceLock};
 
+use rdma_core_sys::verbs::ibv_wc;
+
+use crate::os::cpu::unlikely;
 use crate::os::error::{Error, Result, require};
 use crate::os::heap::{Shared, try_box};
-use crate::os::mutex::lock;
-use crate::queue::cq::{CompletionQueue, CqState, Output};
+use crate::os::lock::{Lock, LockMode, Patience};
+use crate::queue::cq::{CompletionQueue, CqState};
 use crate::queue::shared_receive::SharedReceiveQueue;
 
 #[repr(C)]
@@ -47,7 +51,7 @@ pub enum Demand {
 
 impl Demand {
     pub fn of_srq(srq: &SharedReceiveQueue) -> Self {
-        Self::Shared { srq: std::ptr::from_ref(&*srq.counts).addr(), depth: srq.depth.into() }
+        Self::Shared { srq: srq.identity(), depth: srq.depth.into() }
     }
 }
 
@@ -95,13 +99,14 @@ pub struct Seat {
     pub handle: u32,
     ring: u32,
     demand: Demand,
-    load: Shared<Mutex<Load>>,
+    load: Shared<Lock<Load>>,
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        let mut load = lock(&self.load);
-        if load.ring == self.ring {
+        if let Ok(mut load) = self.load.lock(Patience::Limited)
+            && load.ring == self.ring
+        {
             load.remove(self.demand);
         }
     }
@@ -112,12 +117,13 @@ pub struct Rings {
     pub first: KernelCq,
     /// Where the next poll starts. Pollers may race for it, which only repeats a turn.
     turn: AtomicU32,
-    load: Shared<Mutex<Load>>,
+    load: Shared<Lock<Load>>,
 }
 
 impl Rings {
     pub fn new(first: KernelCq) -> Result<Self> {
-        Ok(Self { first, turn: AtomicU32::new(0), load: Shared::new(Mutex::default())? })
+        let load = Shared::new(Lock::new(Load::default(), LockMode::any_thread()))?;
+        Ok(Self { first, turn: AtomicU32::new(0), load })
     }
 
     /// All that the data path asks of a CQ that never grew.
@@ -137,7 +143,10 @@ impl Rings {
 
     /// Has `destroy` destroy each ring after the first. If it fails, a later call goes on from there.
     pub fn give_up_added(&self, mut destroy: impl FnMut(&KernelCq) -> Result<()>) -> Result<()> {
-        let mut load = lock(&self.load);
+        if !self.has_grown() {
+            return Ok(());
+        }
+        let mut load = self.load.lock(Patience::Limited)?;
         while let Some(ring) = self.all().nth(load.ring as usize).filter(|_| load.ring > 0) {
             destroy(ring)?;
             load.ring -= 1;
@@ -150,7 +159,7 @@ impl Rings {
     }
 
     pub fn seat(&self, demand: Demand) -> Result<Seat> {
-        let mut load = lock(&self.load);
+        let mut load = self.load.lock(Patience::Endless)?;
         load.add(demand)?;
         let KernelCq { queue, handle, .. } = self.newest();
         let (ring, load) = (load.ring, self.load.clone());
@@ -165,9 +174,12 @@ impl Rings {
         create: impl FnOnce(u32) -> Result<KernelCq>,
         show: impl FnOnce(u32),
     ) -> Result<()> {
-        let mut load = lock(&self.load);
+        let mut load = self.load.lock(Patience::Endless)?;
         let (newest, waiting) = (self.newest(), self.all().map(|ring| ring.queue.waiting()));
-        require(waiting.sum::<u32>() <= depth, Error::invalid("more CQEs than that are waiting"))?;
+        require(
+            waiting.sum::<Result<u32>>()? <= depth,
+            Error::invalid("more CQEs than that are waiting"),
+        )?;
         let holds = newest.queue.depth();
         if depth > holds {
             let too_many =
@@ -180,30 +192,38 @@ impl Rings {
             place.get_or_init(|| ring);
             newest.next.get_or_init(|| place);
             // After the ring is listed, so that an arming reaches it one way or the other.
-            self.newest().queue.copy_arming(&newest.queue);
             *load = Load { ring: load.ring + 1, ..Load::default() };
+            self.newest().queue.copy_arming(&newest.queue)?;
         }
         show(self.newest().queue.depth());
         Ok(())
     }
 
     /// Each ring may raise an event of its own.
+    #[inline(always)]
     pub fn arm(&self, solicited_only: bool) {
-        self.visit(|queue| queue.arm(solicited_only));
+        self.visit(
+            #[inline(always)]
+            |queue| queue.arm(solicited_only),
+        );
     }
 
     /// An event does not say which ring raised it.
+    #[inline(always)]
     pub fn read_event(&self) {
         self.visit(CompletionQueue::read_event);
     }
 
     /// Looks for the next ring only after each visit. So a ring that is being added is either
     /// visited, or copies what the visit did to the one before it.
+    #[inline(always)]
     fn visit(&self, work: impl Fn(&CompletionQueue)) {
-        let mut next = Some(&self.first);
-        while let Some(ring) = next {
+        let mut ring = &self.first;
+        loop {
             work(&ring.queue);
-            next = ring.next();
+            let Some(next) = ring.next() else { return };
+            unlikely();
+            ring = next;
         }
     }
 
@@ -213,18 +233,19 @@ impl Rings {
 
     /// Polls the rings, from another one each time, so that none is starved. An extended poll holds
     /// the first ring's lock throughout, and passes its state.
-    pub fn poll(&self, mut first: Option<&mut CqState>, output: &mut impl Output) {
+    #[inline(never)]
+    pub fn poll(&self, mut first: Option<&mut CqState>, room: &mut [MaybeUninit<ibv_wc>]) -> usize {
         let (turn, rings) = (self.turn.load(Relaxed) as usize, self.all().enumerate());
+        let mut filled = 0;
         for (index, KernelCq { queue, .. }) in rings.clone().skip(turn).chain(rings.take(turn)) {
-            if output.is_full() {
-                return;
-            }
-            match first.as_mut() {
+            let Some(rest @ [_, ..]) = room.get_mut(filled..) else { break };
+            filled += match first.as_mut() {
                 _ if queue.is_empty() => continue,
-                Some(state) if index == 0 => queue.poll(state, output),
-                _ => queue.lock_and_poll(output),
-            }
+                Some(state) if index == 0 => queue.poll(state, rest),
+                _ => queue.lock_and_poll(rest),
+            };
             self.turn.store(index as u32 + 1, Relaxed);
         }
+        filled
     }
 }

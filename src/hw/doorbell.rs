@@ -1,5 +1,12 @@
 //! Every store that the NIC hears: plain doorbells and DPM bursts, with their fences and their
 //! recovery records.
+//!
+//! A doorbell is a store to a page of the NIC's own memory, which says "queue N now has M
+//! requests". The page is write-combining (`qedr_mmap`, in Linux's `qedr/verbs.c`). So the CPU may
+//! hold stores to it back, merge them and reorder them, until a fence flushes them.
+//!
+//! A busy NIC may drop doorbells. Each queue therefore keeps its last one in a recovery record, and
+//! the kernel rings all the records again after a drop (`qed_db_rec_handler`).
 
 use std::ptr::NonNull;
 
@@ -40,6 +47,7 @@ unsafe impl Word for RdmaPwmVal32Data {
     }
 }
 
+#[derive(Clone)]
 pub struct Register<W: Word> {
     address: NonNull<W::Raw>,
     _page: Shared<DoorbellPage>,
@@ -47,6 +55,8 @@ pub struct Register<W: Word> {
 
 // SAFETY: the register belongs to the page, which is kept alive, and is only ever stored to.
 unsafe impl<W: Word> Send for Register<W> {}
+// SAFETY: stores from several threads are what the NIC expects, as all queues share its registers.
+unsafe impl<W: Word> Sync for Register<W> {}
 
 impl<W: Word> Register<W> {
     pub fn new(page: &Shared<DoorbellPage>, offset: u32) -> Result<Self> {
@@ -57,11 +67,12 @@ impl<W: Word> Register<W> {
 
     /// Stores `word`. The last store to the page must have been flushed.
     #[inline(always)]
-    pub fn store_and_flush(&mut self, word: W) {
+    pub fn store_and_flush(&self, word: W) {
         // SAFETY: `new` checked that the address is aligned and inside the page.
         unsafe { self.address.write_volatile(word.raw()) };
-        // Unflushed, it could merge with another queue's store to the same address, or be
-        // overtaken by the next lock holder's.
+        // Without this fence, the store could still be in CPU A's write-combining buffer when A
+        // unlocks. CPU B would ring a later count first, and A's would then take the NIC back.
+        // Or A would ring another queue at the same address, and the buffer would keep only that.
         flush_doorbells();
     }
 }
@@ -95,6 +106,10 @@ impl<W: Word> Doorbell<W> {
         Ok(Self { record, register, _owner: owner })
     }
 
+    pub fn register(&self) -> &Register<W> {
+        &self.register
+    }
+
     #[inline(always)]
     pub fn prefetch_record(&self) {
         prefetch(self.record.as_ptr());
@@ -115,7 +130,8 @@ impl<W: Word> Doorbell<W> {
     /// Rings `word`, and has the kernel ring `record` if the NIC drops doorbells.
     #[inline(always)]
     pub fn ring_recording(&mut self, word: W, record: W) {
-        // The NIC may read the ring as soon as it hears of it, from us or from the kernel.
+        // Without this fence, the doorbell could overtake the stores to the ring, and the NIC would
+        // fetch the last lap's WQE. The same goes for the record, which the kernel may ring at once.
         flush_doorbells();
         // Recorded first, a dropped doorbell is recovered however long this thread is preempted.
         self.record(record);
@@ -125,11 +141,12 @@ impl<W: Word> Doorbell<W> {
     /// Announces `word` by the burst that `write` pushes.
     #[inline(always)]
     pub fn burst(&mut self, window: Window, word: W, write: impl FnOnce(&mut Burst)) {
-        // The NIC reads the ring if it aborts the burst.
+        // If the NIC aborts the burst it fetches the WQE, which must be in memory by then.
         flush_doorbells();
         let mut burst = Burst { window, written: 0 };
         write(&mut burst);
-        // The window's next owner must not overtake this burst.
+        // Without this fence, the window's next owner could write on another CPU while the end of
+        // this burst is still in our buffer, and the NIC would get the two mixed.
         flush_doorbells();
         // Any earlier, the kernel's replay could announce a request whose burst is still to come.
         self.record(word);
@@ -177,7 +194,8 @@ impl Burst<'_> {
     #[inline(always)]
     fn fence_if_due(&self) {
         if self.written.is_multiple_of(TRANSFER_WORDS) && self.written > 0 {
-            // Write-combining buffers leave in any order, and the NIC aborts at a gap.
+            // Each 64 bytes are in a buffer of their own, and buffers leave in any order. Without
+            // this fence a later part could arrive first, and the NIC would abort the burst.
             flush_doorbells();
         }
     }

@@ -1,8 +1,12 @@
 //! The doorbell page's DPM windows, and who may write a burst into each.
 //!
-//! The words of a burst do not name their queue, so a thread owns a window from the header to the
-//! last fence. Claiming one costs an atomic instruction, so the first threads each keep theirs, up
-//! to half of the windows. The last window is never kept or reserved.
+//! A burst is several stores, of which only the first names its queue. If two threads wrote into
+//! one window at once, the NIC could join halves of two bursts (`qed_db_rec_flush_queue`, in Linux's
+//! `qed/qed_int.c`, guards against just that). So the page has a window for each CPU
+//! (`qed_hw_init_dpi_size`), and a thread owns one from a burst's first store to its last fence.
+//!
+//! Claiming a window costs an atomic instruction. So the first threads each keep theirs, up to half
+//! of the windows. The last window is never kept or reserved.
 
 use std::ptr::NonNull;
 
@@ -11,7 +15,7 @@ use qedr_hsi::DPM_WINDOW_STRIDE;
 use super::pages::Pages;
 use crate::os::cpu::atomic::AtomicUsize;
 use crate::os::cpu::atomic::Ordering::{Acquire, Relaxed, Release};
-use crate::os::cpu::{this_thread, unlikely};
+use crate::os::cpu::this_thread;
 use crate::os::error::Result;
 use crate::os::heap::Shared;
 
@@ -35,9 +39,9 @@ impl Owner {
 }
 
 /// Frees a window on drop.
-struct Claim<'a>(&'a Owner);
+struct WindowClaim<'a>(&'a Owner);
 
-impl Drop for Claim<'_> {
+impl Drop for WindowClaim<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.0.0.store(FREE, Release);
@@ -70,10 +74,10 @@ impl DoorbellPage {
     }
 
     /// The highest free window below `end`.
-    fn claim(&self, end: usize) -> Option<(usize, Claim<'_>)> {
+    fn claim(&self, end: usize) -> Option<(usize, WindowClaim<'_>)> {
         let mut windows = self.windows.iter().enumerate().take(end).rev();
         let (index, window) = windows.find(|(_, window)| window.try_become(CLAIMED))?;
-        Some((index, Claim(window)))
+        Some((index, WindowClaim(window)))
     }
 
     fn address(&self, index: usize) -> NonNull<u64> {
@@ -99,19 +103,19 @@ impl ReservedWindow {
 
 impl Drop for ReservedWindow {
     fn drop(&mut self) {
-        drop(self.page.windows.get(self.index).map(Claim));
+        drop(self.page.windows.get(self.index).map(WindowClaim));
     }
 }
 
 /// The sole right to [`DPM_WINDOW_STRIDE`] aligned, mapped bytes, for one burst.
 pub struct Window<'a> {
     pub(super) start: NonNull<u64>,
-    _claim: Option<Claim<'a>>,
+    _claim: Option<WindowClaim<'a>>,
 }
 
 /// One send queue's way to a window.
 pub struct Windows {
-    /// A window that needs no claim, if it is reserved or `keeper` is the caller.
+    /// A window that needs no claim, if `keeper` is the caller.
     known: NonNull<u64>,
     keeper: usize,
     reserved: Option<Shared<ReservedWindow>>,
@@ -129,32 +133,26 @@ impl Windows {
     /// # Safety
     /// The queues that share `window` take turns to post.
     pub unsafe fn reserved(window: &Shared<ReservedWindow>) -> Self {
-        let known = window.page.address(window.index);
-        Self { known, reserved: Some(window.clone()), ..Self::common(&window.page) }
+        Self { reserved: Some(window.clone()), ..Self::common(&window.page) }
     }
 
-    /// Never waits: without a window the caller rings the plain doorbell. Unless it `MAY_CALL`, it
-    /// gets only one that needs no claim.
+    /// Never waits: without a window the caller rings the plain doorbell.
     #[inline(always)]
-    pub fn open<const MAY_CALL: bool>(&mut self) -> Option<Window<'_>> {
-        let known = Some(Window { start: self.known, _claim: None });
+    pub fn open(&mut self) -> Option<Window<'_>> {
         if self.keeper == this_thread() {
-            return known;
+            return Some(Window { start: self.known, _claim: None });
         }
-        unlikely();
-        if self.reserved.is_some() {
-            return known;
-        }
-        let (start, claim) = MAY_CALL.then(|| self.find())?;
+        let (start, claim) = self.find();
         Some(Window { start: start?, _claim: claim })
     }
 
-    /// A pair is returned in registers.
+    /// Finds a window for this thread: its thread domain's, one that it keeps, or else one claimed for this burst.
     #[cold]
     #[inline(never)]
-    fn find(&mut self) -> (Option<NonNull<u64>>, Option<Claim<'_>>) {
+    fn find(&mut self) -> (Option<NonNull<u64>>, Option<WindowClaim<'_>>) {
         let page = &*self.page;
-        if let Some(index) = page.keep_window(this_thread()) {
+        let reserved = self.reserved.as_ref().map(|window| window.index);
+        if let Some(index) = reserved.or_else(|| page.keep_window(this_thread())) {
             (self.known, self.keeper) = (page.address(index), this_thread());
             return (Some(self.known), None);
         }

@@ -25,6 +25,7 @@ use rdma_core_sys::kernel::{QEDR_ABI_VERSION, RDMA_DRIVER_QEDR};
 use rdma_core_sys::provider::{Device, DeviceOps, Match};
 
 use crate::counts::process as stats;
+use crate::hw::reverse;
 use crate::kernel::LIBRARY;
 use crate::os::error::{Error, Result, require};
 use crate::os::heap::try_box;
@@ -72,6 +73,7 @@ extern "C" fn on_load() {
 fn register() -> Result<()> {
     log::start();
     require(!cfg!(target_arch = "s390x"), Error::unsupported("s390x needs special PCI stores"))?;
+    require(reverse::is_offered(), Error::unsupported("the CPU has no SSSE3"))?;
     let (library, register_driver) = library::find()?;
     LIBRARY.get_or_init(|| library);
     stay_loaded()?;

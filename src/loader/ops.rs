@@ -8,10 +8,9 @@ use std::mem::offset_of;
 
 use rdma_core_sys::verbs::{ibv_context, ibv_context_ops, verbs_context};
 
-use crate::hw::shuffle::Vector;
 use crate::verbs::{
-    address_handle, async_event, context, cq, domain, poll, post_recv, qp, qp_create, region, srq,
-    variants,
+    address_handle, async_event, context, cq, domain, poll, post_recv, post_send, qp, qp_create,
+    region, srq,
 };
 
 /// What shows that a function was put in an op's slot.
@@ -80,7 +79,7 @@ pub fn ops() -> [(*const (), Sign); OPS] {
         (srq::query_srq as _, in_context!(_compat_query_srq)),
         (srq::get_srq_num as _, in_extension!(get_srq_num)),
         (srq::destroy_srq as _, in_context!(_compat_destroy_srq)),
-        (variants::post_send(Vector::detect()), in_context!(post_send)),
+        (post_send::post_send as _, in_context!(post_send)),
         (post_recv::post_recv as _, in_context!(post_recv)),
         (post_recv::post_srq_recv as _, in_context!(post_srq_recv)),
         (poll::poll_cq as _, in_context!(poll_cq)),

@@ -22,8 +22,8 @@ pub fn prefetch<T>(_address: *const T) {
     }
 }
 
-/// An aligned address, so neither 0 nor 1. No two live threads have the same, but
-/// a new thread may get an ended one's.
+/// The address of this thread's control block, which is a multiple of 8 and not 0. No two live
+/// threads have the same, but a new thread may get that of one which has ended.
 #[cfg(not(loom))]
 #[inline(always)]
 pub fn this_thread() -> usize {
@@ -31,9 +31,14 @@ pub fn this_thread() -> usize {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: by the ABI, the thread's control block starts with its own address.
     unsafe {
-        std::arch::asm!("mov {}, fs:0", out(reg) thread, options(nostack, pure, readonly));
+        std::arch::asm!("mov {}, fs:0", out(reg) thread, options(nostack, pure, readonly, preserves_flags));
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: by the ABI, this register holds the address.
+    unsafe {
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) thread, options(nostack, pure, nomem));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     // SAFETY: `pthread_self` takes nothing and cannot fail.
     unsafe {
         thread = libc::pthread_self() as usize;

@@ -59,18 +59,25 @@ pub enum Refusal {
     InlineNotAllowed,
     MessageTooLong,
     OutOfOrder,
+    Stuck,
+    UnknownMask,
 }
 
 impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         Self::invalid(match refusal {
             Refusal::Full => return Self::no_memory("the queue is full"),
+            Refusal::Stuck => {
+                let reason = "a call that was interrupted or cancelled still has the queue";
+                return Self { errno: libc::EDEADLK, reason };
+            }
+            Refusal::UnknownMask => return Self::unsupported("unsupported comp_mask bits"),
             Refusal::NoQueue => "the QP has no such queue",
             Refusal::WrongState => "the QP's state does not allow it",
             Refusal::UnknownOpcode => "unsupported opcode",
             Refusal::OpcodeNotOffered => "this device does not offer the opcode",
             Refusal::SgeCount => "a request takes 0 to 4 SGEs",
-            Refusal::NullPointer => "a list or an inline buffer is NULL",
+            Refusal::NullPointer => "a list or a buffer is NULL, or a count is negative",
             Refusal::AtomicSgeCount => "an atomic takes exactly one SGE",
             Refusal::InlineTooLong => "more inline data than max_inline_data",
             Refusal::InlineNotAllowed => "only sends and writes take inline data",

@@ -3,11 +3,11 @@
 use std::alloc::{Layout, alloc, dealloc};
 use std::marker::PhantomData;
 use std::ops::Deref;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use crate::os::error::{Error, Result};
+use super::error::{Error, Result};
 
 fn allocate<T>(layout: Layout) -> Result<NonNull<T>> {
     const { assert!(size_of::<T>() > 0) };
@@ -24,9 +24,11 @@ pub fn try_box<T>(value: T) -> Result<Box<T>> {
     }
 }
 
+/// A count of owners that gets this far stays there, and the allocation is never freed.
+const COUNTLESS: u32 = u32::MAX;
+
 #[repr(C)]
-struct Counted<T, Item> {
-    /// Each is a verbs object or a part of one, so there are far fewer than 2³².
+struct Allocation<T, Item> {
     owners: AtomicU32,
     last_index: u32,
     value: T,
@@ -34,8 +36,8 @@ struct Counted<T, Item> {
     items: [Item; 0],
 }
 
-/// An `Arc`, with a power of two of items after the value in the same allocation.
-pub struct Shared<T, Item = ()>(NonNull<Counted<T, Item>>, PhantomData<(T, Item)>);
+/// An `Arc`, which may have an array of items after its value. The array's length is a power of two.
+pub struct Shared<T, Item = ()>(NonNull<Allocation<T, Item>>, PhantomData<(T, Item)>);
 
 // SAFETY: as for `Arc`: any owner may read the contents, and the last one drops them.
 unsafe impl<T: Send + Sync, Item: Send + Sync> Send for Shared<T, Item> {}
@@ -51,16 +53,23 @@ impl<T> Shared<T> {
 impl<T, Item: Default> Shared<T, Item> {
     pub fn with_items(value: T, at_least: u16) -> Result<Self> {
         let length = u32::from(at_least).next_power_of_two();
-        let start = allocate(Self::layout(length).ok_or(Error::OUT_OF_MEMORY)?)?;
+        let start: NonNull<Allocation<T, Item>> =
+            allocate(Self::layout(length).ok_or(Error::OUT_OF_MEMORY)?)?;
         let owners = AtomicU32::new(1);
-        let shared = Self(start, PhantomData);
-        // SAFETY: the layout is a `Counted` and then `length` items.
+        // SAFETY: the layout is an `Allocation` and then `length` items. It has no owner until all
+        // are written, so if `default` panics, nothing is dropped.
         unsafe {
-            start.write(Counted { owners, last_index: length - 1, value, items: [] });
-            (0..length as usize).for_each(|index| shared.first().add(index).write(Item::default()));
+            start.write(Allocation { owners, last_index: length - 1, value, items: [] });
+            (0..length as usize).for_each(|at| first_item(start).add(at).write(Item::default()));
         }
-        Ok(shared)
+        Ok(Self(start, PhantomData))
     }
+}
+
+/// No reference is made on the way, as that would narrow the pointer to the empty array.
+#[inline(always)]
+fn first_item<T, Item>(start: NonNull<Allocation<T, Item>>) -> *mut Item {
+    start.as_ptr().wrapping_byte_add(std::mem::offset_of!(Allocation<T, Item>, items)).cast()
 }
 
 impl<T, Item> Shared<T, Item> {
@@ -68,28 +77,29 @@ impl<T, Item> Shared<T, Item> {
     fn layout(length: u32) -> Option<Layout> {
         let items = Layout::array::<Item>(length as usize).ok()?;
         let line = if size_of::<Item>() > 0 { 64 } else { 1 };
-        Layout::new::<Counted<T, Item>>().extend(items).ok()?.0.align_to(line).ok()
+        Layout::new::<Allocation<T, Item>>().extend(items).ok()?.0.align_to(line).ok()
     }
 
     #[inline(always)]
-    fn counted(&self) -> &Counted<T, Item> {
+    fn allocation(&self) -> &Allocation<T, Item> {
         // SAFETY: `self` is an owner, so the allocation is live, and nobody has `&mut` to it.
         unsafe { self.0.as_ref() }
     }
 
     #[inline(always)]
-    fn first(&self) -> NonNull<Item> {
-        // SAFETY: the field is inside the allocation. No reference narrows the pointer to it.
-        unsafe { NonNull::new_unchecked(&raw mut (*self.0.as_ptr()).items).cast() }
-    }
-
-    #[inline(always)]
-    pub fn items(&self) -> Items<'_, Item> {
-        Items { first: self.first(), last_index: self.counted().last_index, owner: PhantomData }
+    pub fn view(&self) -> View<'_, T, Item> {
+        View(self.0, PhantomData)
     }
 
     pub fn has_one_owner(&self) -> bool {
-        self.counted().owners.load(Acquire) == 1
+        self.allocation().owners.load(Acquire) == 1
+    }
+
+    /// Returns how many owners there were before.
+    fn change_owners(&self, change: i32) -> u32 {
+        let changed =
+            |owners| (owners != COUNTLESS).then(|| u32::wrapping_add_signed(owners, change));
+        self.allocation().owners.fetch_update(AcqRel, Acquire, changed).unwrap_or(COUNTLESS)
     }
 }
 
@@ -98,26 +108,26 @@ impl<T, Item> Deref for Shared<T, Item> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        &self.counted().value
+        &self.allocation().value
     }
 }
 
 impl<T, Item> Clone for Shared<T, Item> {
     fn clone(&self) -> Self {
-        self.counted().owners.fetch_add(1, Relaxed);
+        self.change_owners(1);
         Self(self.0, PhantomData)
     }
 }
 
 impl<T, Item> Drop for Shared<T, Item> {
     fn drop(&mut self) {
-        let length = self.counted().last_index + 1;
-        if self.counted().owners.fetch_sub(1, AcqRel) == 1
+        let length = self.allocation().last_index + 1;
+        if self.change_owners(-1) == 1
             && let Some(layout) = Self::layout(length)
         {
             // SAFETY: this was the last owner, and `with_items` made exactly these.
             unsafe {
-                ptr::slice_from_raw_parts_mut(self.first().as_ptr(), length as usize)
+                std::ptr::slice_from_raw_parts_mut(first_item(self.0), length as usize)
                     .drop_in_place();
                 self.0.drop_in_place();
                 dealloc(self.0.as_ptr().cast(), layout);
@@ -126,18 +136,58 @@ impl<T, Item> Drop for Shared<T, Item> {
     }
 }
 
-/// A [`Shared`]'s items, in a form that stays in registers through a loop.
-pub struct Items<'a, Item> {
-    first: NonNull<Item>,
-    last_index: u32,
-    owner: PhantomData<&'a [Item]>,
+/// A [`Shared`] that is borrowed. It stays in a register, where a `&Shared` would be followed anew
+/// after each atomic load.
+pub struct View<'a, T, Item>(NonNull<Allocation<T, Item>>, PhantomData<&'a Shared<T, Item>>);
+
+impl<'a, T, Item> View<'a, T, Item> {
+    /// The items form a ring: the low bits of `index` choose one, so there is no bounds check.
+    #[inline(always)]
+    pub fn item(&self, index: u32) -> &'a Item {
+        // SAFETY: an owner is borrowed for `'a`, and the masked index is at most the last.
+        unsafe { &*first_item(self.0).add((index & self.0.as_ref().last_index) as usize) }
+    }
 }
 
-impl<'a, Item> Items<'a, Item> {
-    /// The low bits of one of the NIC's counts are the index, so there is no bounds check.
+impl<T, Item> Deref for View<'_, T, Item> {
+    type Target = T;
+
     #[inline(always)]
-    pub fn at(&self, count: u16) -> &'a Item {
-        // SAFETY: the masked index is at most the last, and an owner is borrowed for `'a`.
-        unsafe { self.first.add((u32::from(count) & self.last_index) as usize).as_ref() }
+    fn deref(&self) -> &T {
+        // SAFETY: an owner is borrowed, so the allocation is live.
+        unsafe { &self.0.as_ref().value }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use super::*;
+
+    #[test]
+    fn a_count_of_owners_stops_before_it_wraps() {
+        let first = Shared::new(7).unwrap();
+        first.allocation().owners.store(COUNTLESS - 1, Relaxed);
+        drop([first.clone(), first.clone(), first.clone()]);
+        assert_eq!((first.allocation().owners.load(Relaxed), *first), (COUNTLESS, 7));
+    }
+
+    #[test]
+    fn no_unwritten_item_is_dropped_when_making_one_panics() {
+        static DROPPED: AtomicU32 = AtomicU32::new(0);
+        struct Unmakeable;
+        impl Default for Unmakeable {
+            fn default() -> Self {
+                panic!("on purpose")
+            }
+        }
+        impl Drop for Unmakeable {
+            fn drop(&mut self) {
+                DROPPED.fetch_add(1, Relaxed);
+            }
+        }
+        assert!(std::panic::catch_unwind(|| Shared::<u8, Unmakeable>::with_items(0, 4)).is_err());
+        assert_eq!(DROPPED.load(Relaxed), 0);
     }
 }

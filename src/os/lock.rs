@@ -1,26 +1,31 @@
-//! The lock. It owns what it guards, and there are three ways in:
+//! The lock. It owns what it guards, and there are three ways in.
 //!
-//! | For | By | Waits for |
+//! | Way in | Who uses it | It waits for |
 //! |---|---|---|
-//! | One call | [`lock`](Lock::lock) | Any holder |
-//! | A batch or an extended poll, which stays *open* between its calls | [`keep_open`](Guard::keep_open), then [`resume`](Lock::resume) | A control verb |
-//! | A control verb | [`seize`](Lock::seize) | A call that is under way, never the program |
+//! | [`lock`](Lock::lock) | One call, such as a post or a poll | Any holder |
+//! | [`keep_open`](Guard::keep_open), then [`resume`](Lock::resume) | A batch or an extended poll, which keeps other calls out between its own | A seizer |
+//! | [`seize`](Lock::seize) | A control verb | A call that is under way, but never an open batch or poll, which the program may not end |
 //!
-//! A call marks the lock busy and then checks that it is not seized. A control verb marks it seized
-//! and then checks that it is not busy. So one of them sees the other. Where a call's mark is a
-//! plain store, the control verb pays for the fence that both need: see [`membarrier`].
+//! A call marks the lock busy, and then checks that it is not seized. A seizer marks it seized, and
+//! then checks that it is not busy. Each needs a fence between its store and its load. Without one,
+//! both CPUs could load the old value while their stores were still on their way, and both would go
+//! in. A compare-and-swap is such a fence. Where a call makes its mark with a plain store, the
+//! seizer pays for both fences: see [`membarrier`].
 //!
-//! Nothing here depends on which OS thread is calling.
+//! Each mark names its thread, which serves two ends. A signal handler that finds its own thread's
+//! interrupted call in the lock gets [`Stuck`], where waiting would be for ever. And only the thread
+//! that made the last call may use a plain store, so that thread can seize the lock cheaply.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
-use std::mem;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::OnceLock;
 
 use super::cpu::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use super::cpu::atomic::{AtomicU8, fence};
-use super::cpu::unlikely;
+use super::cpu::atomic::{AtomicUsize, fence};
+use super::cpu::{this_thread, unlikely};
+use super::error::{Error, Refusal};
 use super::membarrier::{self, heavy_fence, light_fence};
 use super::wait::Wait;
 
@@ -51,7 +56,7 @@ impl LockMode {
     }
 
     /// # Safety
-    /// Calls on a [`Lock`] that is made with this take turns. Control verbs may come at any time.
+    /// Calls on a [`Lock`] that is made with this take turns. Seizers may come at any time.
     pub unsafe fn one_thread_at_a_time() -> Self {
         match membarrier::is_offered() {
             true => Self { is_uncontended: &PROMISED, has_membarrier: true },
@@ -59,31 +64,64 @@ impl LockMode {
         }
     }
 
-    /// The same, for a lock that is expected to be kept open. Its later calls then need no fence.
+    /// The same, for a lock that is expected to be kept open. It is then resumed by a plain store.
     pub fn extended(self) -> Self {
         Self { has_membarrier: self.has_membarrier || membarrier::is_offered(), ..self }
     }
 }
 
-// The values of `Lock::state`.
-const FREE: u8 = 0;
-const BUSY: u8 = 1;
-const OPEN: u8 = 2;
+/// How long to wait for another thread's call, which never ends if that thread was cancelled in it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Patience {
+    /// For a verb that would have to fail. The other thread may only be preempted.
+    Endless,
+    /// About a second, for a verb that can do without the lock.
+    Limited,
+}
 
-// The bits of `Lock::control`.
-const SEIZED: u8 = 1;
-const NO_MEMBARRIER: u8 = 2;
+const NAPS_OF_LIMITED_PATIENCE: u32 = 16_384;
+/// A call stands back this long for a waiter that has queued. Any longer, and a waiter that was
+/// preempted would hold up everyone.
+const NAPS_TO_STAND_BACK: u32 = 3;
+
+/// The lock is held by a call that this thread has interrupted, or that has outlasted our patience.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stuck;
+
+impl From<Stuck> for Refusal {
+    fn from(_: Stuck) -> Self {
+        Self::Stuck
+    }
+}
+
+impl From<Stuck> for Error {
+    fn from(_: Stuck) -> Self {
+        Refusal::Stuck.into()
+    }
+}
+
+// Both words of a lock are a thread's address, with flags in its low bits.
+const THREAD: usize = !7;
+/// In `caller`: a call is under way.
+const BUSY: usize = 1;
+/// In `caller`: a batch or an extended poll is between two of its calls.
+const OPEN: usize = 2;
+/// In `seizer`: a waiter has started to nap, and is to have the lock next.
+const QUEUED: usize = 1;
+/// In either: a waiter has given up on this holder, so later ones need not wait as long.
+const OVERDUE: usize = 4;
 
 #[repr(C)]
 pub struct Lock<T> {
-    state: AtomicU8,
-    /// Only control verbs write it.
-    control: AtomicU8,
-    is_uncontended: &'static Flag,
+    /// The thread that makes a call, or that made the last one.
+    caller: AtomicUsize,
+    /// The thread that has seized the lock, if any. A call need only see that this word is 0.
+    seizer: AtomicUsize,
+    mode: LockMode,
     value: UnsafeCell<T>,
     /// Written at each use of the value, so that loom reports a race between holders.
     #[cfg(loom)]
-    witness: loom::cell::Cell<()>,
+    uses: loom::cell::Cell<()>,
 }
 
 // SAFETY: the value is reached only by the holder, and holders follow each other.
@@ -92,106 +130,133 @@ unsafe impl<T: Send> Sync for Lock<T> {}
 impl<T> Lock<T> {
     pub fn new(value: T, mode: LockMode) -> Self {
         Self {
-            state: AtomicU8::new(FREE),
-            control: AtomicU8::new(if mode.has_membarrier { 0 } else { NO_MEMBARRIER }),
-            is_uncontended: mode.is_uncontended,
+            caller: AtomicUsize::new(0),
+            seizer: AtomicUsize::new(0),
+            mode,
             value: UnsafeCell::new(value),
             #[cfg(loom)]
-            witness: loom::cell::Cell::new(()),
+            uses: loom::cell::Cell::new(()),
         }
     }
 
-    /// Makes no call, so a verb that fails over to [`lock`](Self::lock) saves no register.
+    pub fn get_mut(&mut self) -> &mut T {
+        self.value.get_mut()
+    }
+
+    /// Takes the lock for one call, if this thread made the last one too and nobody is in the way.
+    ///
+    /// It calls nothing. So a verb that leaves [`lock`](Self::lock) to another function need save no
+    /// registers for it.
     #[inline(always)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        if self.is_uncontended.load(Relaxed) == 0 {
-            self.state.compare_exchange(FREE, BUSY, SeqCst, Relaxed).ok()?;
-        } else if self.state.load(Acquire) == FREE {
-            self.state.store(BUSY, Relaxed);
-        } else {
-            unlikely();
-            return None;
-        }
-        light_fence();
-        let guard = Guard(self, PhantomData);
-        if self.control.load(SeqCst) & SEIZED != 0 {
-            unlikely();
-            return None;
-        }
-        Some(guard)
+        let is_plain = self.mode.is_uncontended.load(Relaxed) != 0;
+        self.try_mark_busy(this_thread(), is_plain, usize::MAX).then(|| self.guard())
     }
 
+    /// Takes the lock for one call.
     #[inline(always)]
-    pub fn lock(&self) -> Guard<'_, T> {
-        loop {
-            if let Some(guard) = self.try_lock() {
-                return guard;
-            }
-            self.wait_until_free(false);
+    pub fn lock(&self, patience: Patience) -> Result<Guard<'_, T>, Stuck> {
+        match self.try_lock() {
+            Some(guard) => Ok(guard),
+            None => self.wait_to_enter(patience, IfOpen::Wait).map(|_| self.guard()),
         }
     }
 
-    /// As [`lock`](Self::lock), but gives up if the lock stays open for longer than a brief spin.
-    pub fn lock_unless_open(&self) -> Option<Guard<'_, T>> {
-        loop {
-            if let Some(guard) = self.try_lock() {
-                return Some(guard);
-            }
-            self.wait_until_free(true).then_some(())?;
+    /// Runs `work` under the lock. It seizes a lock that stays open, as it could be this very thread
+    /// that has it open.
+    #[inline(always)]
+    pub fn lock_or_seize<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, Stuck> {
+        match self.try_lock() {
+            Some(mut guard) => Ok(work(&mut guard)),
+            None => self.wait_or_seize(work),
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn wait_until_free(&self, gives_up_if_open: bool) -> bool {
-        let mut wait = Wait::default();
-        loop {
-            match self.state.load(Relaxed) {
-                FREE if !self.is_seized() => return true,
-                OPEN if gives_up_if_open && wait.has_spun() => return false,
-                _ => wait.once(),
-            }
-        }
+    fn wait_or_seize<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, Stuck> {
+        let (mut locked, mut seized);
+        Ok(work(match self.wait_to_enter(Patience::Limited, IfOpen::Seize)? {
+            Entered::Locked => (locked = self.guard::<FREE>(), &mut *locked).1,
+            Entered::Seized => (seized = self.guard::<UNSEIZED>(), &mut *seized).1,
+        }))
     }
 
-    fn is_seized(&self) -> bool {
-        self.control.load(Acquire) & SEIZED != 0
-    }
-
-    /// As [`resume`](Self::resume), if that needs no wait and no fence.
-    ///
-    /// # Safety
-    /// As for `resume`.
+    /// Marks the lock busy if `caller` is as `expected`, unless `seizer` has one of the `obstacles`.
     #[inline(always)]
-    pub unsafe fn try_resume(&self) -> Option<Resumed<'_, T>> {
-        let resumed = self.mark_busy()?;
-        light_fence();
-        if self.control.load(Acquire) != 0 {
+    fn try_mark_busy(&self, expected: usize, is_plain: bool, obstacles: usize) -> bool {
+        let busy = this_thread() | BUSY;
+        let is_marked = match is_plain {
+            true => {
+                self.caller.load(Acquire) == expected && (self.caller.store(busy, Relaxed), true).1
+            }
+            false => self.caller.compare_exchange(expected, busy, SeqCst, Relaxed).is_ok(),
+        };
+        if !is_marked {
             unlikely();
-            return None;
+            return false;
         }
-        Some(resumed)
+        light_fence();
+        if self.seizer.load(SeqCst) & obstacles != 0 {
+            unlikely();
+            self.caller.store(this_thread() | expected & OPEN, Release);
+            return false;
+        }
+        true
     }
 
-    /// Enters an open lock for one call. `None` if it is not open.
+    #[cold]
+    #[inline(never)]
+    fn wait_to_enter(&self, patience: Patience, if_open: IfOpen) -> Result<Entered, Stuck> {
+        let (mut waiter, mut has_queued) = (Waiter::new(patience), false);
+        loop {
+            let (caller, seizer) = (self.caller.load(Relaxed), self.seizer.load(Relaxed));
+            if caller & (BUSY | OPEN) == 0 && seizer & THREAD == 0 {
+                let may_pass = has_queued || waiter.wait.naps() >= NAPS_TO_STAND_BACK;
+                if (may_pass || seizer == 0) && self.try_mark_busy(caller, false, THREAD) {
+                    if may_pass {
+                        self.seizer.fetch_and(!QUEUED, Relaxed);
+                    }
+                    return Ok(Entered::Locked);
+                }
+            } else if caller & OPEN != 0
+                && if_open == IfOpen::Seize
+                && (waiter.wait.has_spun() || !self.needs_heavy_fence(caller))
+            {
+                return self.wait_to_seize(patience).map(|()| Entered::Seized);
+            } else if waiter.wait.has_spun() {
+                // A holder that locks again at once would leave no gap for a napper to find.
+                self.seizer.fetch_or(QUEUED, Relaxed);
+                has_queued = true;
+            }
+            waiter.once(self)?;
+        }
+    }
+
+    /// Enters an open lock for one call. `None` if it is not open, or is stuck.
     ///
     /// # Safety
-    /// If the lock is open, the caller opened it, and is in no other call on it.
+    /// If the lock is open, it was opened for the caller. That need not have been on this thread.
+    #[inline(always)]
     pub unsafe fn resume(&self) -> Option<Resumed<'_, T>> {
-        // SAFETY: the caller makes the same promise.
-        if let Some(resumed) = unsafe { self.try_resume() } {
-            return Some(resumed);
-        }
-        let mut wait = Wait::default();
+        let is_in = self.try_mark_busy(this_thread() | OPEN, self.mode.has_membarrier, THREAD);
+        (is_in || self.wait_to_resume()).then(|| self.guard())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wait_to_resume(&self) -> bool {
+        let mut waiter = Waiter::new(Patience::Limited);
         loop {
-            let resumed = self.mark_busy()?;
-            fence(SeqCst);
-            if !self.is_seized() {
-                return Some(resumed);
+            let (caller, seizer) = (self.caller.load(Relaxed), self.seizer.load(Relaxed));
+            if caller & OPEN != 0
+                && seizer & THREAD == 0
+                && self.try_mark_busy(caller, false, THREAD)
+            {
+                return true;
             }
-            drop(resumed);
-            while self.is_seized() {
-                wait.once();
+            if caller & OPEN == 0 || waiter.once(self).is_err() {
+                return false;
             }
         }
     }
@@ -202,165 +267,280 @@ impl<T> Lock<T> {
     /// As for [`resume`](Self::resume).
     #[inline(always)]
     pub unsafe fn close(&self) {
-        if self.state.load(Relaxed) == OPEN {
-            self.state.store(FREE, Release);
+        let caller = self.caller.load(Relaxed);
+        if caller & OPEN != 0 {
+            self.caller.store(caller & THREAD, Release);
         }
     }
 
-    /// The result gives no right to the value until the caller has seen that it is not seized.
-    #[inline(always)]
-    fn mark_busy(&self) -> Option<Resumed<'_, T>> {
-        if self.state.load(Relaxed) != OPEN {
-            unlikely();
-            return None;
-        }
-        self.state.store(BUSY, Relaxed);
-        Some(Guard(self, PhantomData))
+    /// Takes the value from under an open lock, or from calls that use plain stores. Those calls
+    /// wait until the result is dropped, so the work must be brief.
+    pub fn seize(&self, patience: Patience) -> Result<Seized<'_, T>, Stuck> {
+        self.wait_to_seize(patience).map(|()| self.guard())
     }
 
-    /// For a control verb. Later calls wait until the result is dropped, so it must be brief.
-    pub fn seize(&self) -> Seized<'_, T> {
-        let is_promised = std::ptr::eq(self.is_uncontended, &PROMISED);
-        let has_membarrier = self.control.load(Relaxed) & NO_MEMBARRIER == 0;
-        let needs_fence = |state| has_membarrier && (is_promised || state == OPEN);
-        if needs_fence(self.state.load(Relaxed)) {
+    fn wait_to_seize(&self, patience: Patience) -> Result<(), Stuck> {
+        if self.needs_heavy_fence(self.caller.load(Relaxed)) {
             membarrier::prepare();
         }
-        let mut wait = Wait::default();
-        while self.is_seized() || self.control.fetch_or(SEIZED, SeqCst) & SEIZED != 0 {
-            wait.once();
+        let mut waiter = Waiter::new(patience);
+        let take = |seizer| (seizer & THREAD == 0).then(this_thread);
+        while self.seizer.fetch_update(SeqCst, Relaxed, take).is_err() {
+            waiter.once(self)?;
         }
-        fence(SeqCst);
-        let mut is_fenced = false;
         loop {
-            match self.state.load(Acquire) {
-                BUSY => wait.once(),
-                // A call may be under way whose plain store has not reached this CPU.
-                state if needs_fence(state) && !is_fenced => {
-                    heavy_fence();
-                    is_fenced = true;
-                }
-                _ => return Seized(self, PhantomData),
+            let is_heavy = self.needs_heavy_fence(self.caller.load(Relaxed));
+            if is_heavy {
+                heavy_fence()
+            } else {
+                fence(SeqCst)
+            }
+            let mut caller = self.caller.load(Acquire);
+            while caller & BUSY != 0 {
+                let outcome = waiter.once_for(&self.caller, caller);
+                outcome.inspect_err(|_| self.unseize())?;
+                caller = self.caller.load(Acquire);
+            }
+            if is_heavy || !self.needs_heavy_fence(caller) {
+                return Ok(());
             }
         }
+    }
+
+    /// A waiter that has queued does so again after its nap.
+    fn unseize(&self) {
+        self.seizer.swap(0, Release);
+    }
+
+    /// Whether another thread may have begun a call with a plain store that we do not see yet.
+    fn needs_heavy_fence(&self, caller: usize) -> bool {
+        let is_promised = std::ptr::eq(self.mode.is_uncontended, &PROMISED);
+        self.mode.has_membarrier
+            && (is_promised || caller & OPEN != 0)
+            && ![0, this_thread()].contains(&(caller & THREAD))
+    }
+
+    #[inline(always)]
+    fn guard<const LEAVES: usize>(&self) -> Guard<'_, T, LEAVES> {
+        Guard { lock: self, value: PhantomData }
     }
 
     #[inline(always)]
     fn value(&self) -> *mut T {
         #[cfg(loom)]
-        self.witness.set(());
+        self.uses.set(());
         self.value.get()
     }
 }
 
-/// One call's hold on a lock, which it leaves in the state `THEN`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum IfOpen {
+    Wait,
+    Seize,
+}
+
+struct Waiter {
+    wait: Wait,
+    patience: Patience,
+    /// The naps so far, when the lock was last seen with nobody inside it.
+    naps_when_empty: u32,
+}
+
+impl Waiter {
+    fn new(patience: Patience) -> Self {
+        Self { wait: Wait::default(), patience, naps_when_empty: 0 }
+    }
+
+    /// Waits a moment for whoever is in the way.
+    fn once<T>(&mut self, lock: &Lock<T>) -> Result<(), Stuck> {
+        let (caller, seizer) = (lock.caller.load(Relaxed), lock.seizer.load(Relaxed));
+        if seizer & THREAD == this_thread() {
+            Err(Stuck)
+        } else if caller & BUSY != 0 {
+            self.once_for(&lock.caller, caller)
+        } else if seizer & THREAD != 0 {
+            self.once_for(&lock.seizer, seizer)
+        } else {
+            self.naps_when_empty = self.wait.naps();
+            self.wait.once();
+            Ok(())
+        }
+    }
+
+    /// Waits a moment for the `holder` that was seen in `word`.
+    fn once_for(&mut self, word: &AtomicUsize, holder: usize) -> Result<(), Stuck> {
+        let has_waited = self.wait.naps() - self.naps_when_empty >= NAPS_OF_LIMITED_PATIENCE;
+        if holder & THREAD == this_thread() {
+            return Err(Stuck);
+        }
+        if self.patience == Patience::Limited && (has_waited || holder & OVERDUE != 0) {
+            // If the holder does go on, its unlock wipes the flag.
+            let _ = word.compare_exchange(holder, holder | OVERDUE, Relaxed, Relaxed);
+            return Err(Stuck);
+        }
+        self.wait.once();
+        Ok(())
+    }
+}
+
+enum Entered {
+    Locked,
+    Seized,
+}
+
+// How a guard leaves its lock, besides `OPEN`.
+const FREE: usize = 0;
+const UNSEIZED: usize = usize::MAX;
+
+/// One call's hold on a lock, which gives its value.
 #[must_use]
-pub struct Guard<'a, T, const THEN: u8 = FREE>(&'a Lock<T>, PhantomData<&'a mut T>);
+#[repr(transparent)]
+pub struct Guard<'a, T, const LEAVES: usize = FREE> {
+    lock: &'a Lock<T>,
+    value: PhantomData<&'a mut T>,
+}
 
 /// The hold of one call of a batch or an extended poll.
 pub type Resumed<'a, T> = Guard<'a, T, OPEN>;
+pub type Seized<'a, T> = Guard<'a, T, UNSEIZED>;
 
-impl<'a, T, const THEN: u8> Guard<'a, T, THEN> {
+impl<'a, T> Guard<'a, T> {
+    /// Ends this call, and keeps other calls out until the lock is closed.
     #[inline(always)]
-    fn then<const INSTEAD: u8>(self) -> Guard<'a, T, INSTEAD> {
-        let lock = self.0;
-        mem::forget(self);
-        Guard(lock, PhantomData)
+    pub fn keep_open(self) {
+        drop(ManuallyDrop::new(self).lock.guard::<OPEN>());
     }
+}
 
-    /// Other calls stay out after this one, until a later one [`close`](Self::close)s the lock.
-    #[inline(always)]
-    pub fn keep_open(self) -> Resumed<'a, T> {
-        self.then()
-    }
-
+impl<'a, T> Resumed<'a, T> {
+    /// Makes this the last call of the batch or the extended poll.
     #[inline(always)]
     pub fn close(self) -> Guard<'a, T> {
-        self.then()
+        ManuallyDrop::new(self).lock.guard()
     }
 }
 
-impl<T, const THEN: u8> Drop for Guard<'_, T, THEN> {
+impl<T, const LEAVES: usize> Drop for Guard<'_, T, LEAVES> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.state.store(THEN, Release);
+        match LEAVES {
+            UNSEIZED => self.lock.unseize(),
+            _ => self.lock.caller.store(this_thread() | LEAVES, Release),
+        }
     }
 }
 
-/// A control verb's hold on a lock.
-#[must_use]
-pub struct Seized<'a, T>(&'a Lock<T>, PhantomData<&'a mut T>);
+impl<T, const LEAVES: usize> Deref for Guard<'_, T, LEAVES> {
+    type Target = T;
 
-impl<T> Drop for Seized<'_, T> {
-    fn drop(&mut self) {
-        self.0.control.fetch_and(!SEIZED, Release);
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: a guard is made only once its thread has the lock, which keeps everyone else out.
+        unsafe { &*self.lock.value() }
     }
 }
 
-macro_rules! gives_the_value {
-    ($hold:ty $(, $then:ident)?) => {
-        impl<T $(, const $then: u8)?> Deref for $hold {
-            type Target = T;
-
-            #[inline(always)]
-            fn deref(&self) -> &T {
-                // SAFETY: a hold that has left this module keeps everyone else from the value.
-                unsafe { &*self.0.value() }
-            }
-        }
-
-        impl<T $(, const $then: u8)?> DerefMut for $hold {
-            #[inline(always)]
-            fn deref_mut(&mut self) -> &mut T {
-                // SAFETY: the hold keeps everyone else out, and is itself borrowed mutably.
-                unsafe { &mut *self.0.value() }
-            }
-        }
-    };
+impl<T, const LEAVES: usize> DerefMut for Guard<'_, T, LEAVES> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the guard keeps everyone else out, and is itself borrowed mutably.
+        unsafe { &mut *self.lock.value() }
+    }
 }
-
-gives_the_value!(Guard<'_, T, THEN>, THEN);
-gives_the_value!(Seized<'_, T>);
 
 #[cfg(all(test, not(loom)))]
 mod tests {
     use std::thread::scope;
 
+    use super::Patience::*;
     use super::*;
 
     fn elsewhere<R: Send>(work: impl FnOnce() -> R + Send) -> R {
         scope(|scope| scope.spawn(work).join().unwrap())
     }
 
-    #[test]
-    fn a_lock_taken_with_one_thread_keeps_out_the_next() {
-        static HAS_ONE_THREAD: Flag = Flag::new(1);
-        let mode = LockMode { is_uncontended: &HAS_ONE_THREAD, has_membarrier: false };
-        let lock = Lock::new((), mode);
-        let guard = lock.lock();
-        assert!(lock.try_lock().is_none());
-        HAS_ONE_THREAD.store(0, Relaxed);
-        assert!(elsewhere(|| lock.try_lock().is_none()));
-        drop(guard);
-        assert!(elsewhere(|| lock.try_lock().is_some()));
+    fn each_mode() -> [LockMode; 3] {
+        // SAFETY: the tests make their calls in turn.
+        let promised = unsafe { LockMode::one_thread_at_a_time() };
+        [LockMode::any_thread(), LockMode::any_thread().extended(), promised]
     }
 
     #[test]
-    fn an_open_lock_admits_control_verbs_and_its_owner_on_any_thread() {
-        for mode in [LockMode::any_thread(), LockMode::any_thread().extended()] {
+    fn a_lock_taken_with_one_thread_keeps_out_the_next() {
+        static HAS_ONE_THREAD: Flag = Flag::new(1);
+        let lock =
+            Lock::new((), LockMode { is_uncontended: &HAS_ONE_THREAD, has_membarrier: false });
+        drop(lock.lock(Endless));
+        let guard = lock.lock(Endless);
+        HAS_ONE_THREAD.store(0, Relaxed);
+        assert!(!elsewhere(|| lock.try_mark_busy(lock.caller.load(Relaxed) & THREAD, false, 0)));
+        drop(guard);
+        assert!(elsewhere(|| lock.lock(Limited).is_ok()));
+    }
+
+    #[test]
+    fn an_open_lock_admits_seizers_and_its_owner_on_any_thread() {
+        for mode in each_mode() {
             let lock = Lock::new(0, mode);
-            drop(lock.lock().keep_open());
-            assert!(lock.lock_unless_open().is_none());
-            *lock.seize() += 1;
+            lock.lock(Endless).unwrap().keep_open();
+            assert!(lock.try_lock().is_none());
+            lock.lock_or_seize(|value| *value += 1).unwrap();
+            elsewhere(|| *lock.seize(Endless).unwrap() += 1);
             // SAFETY: the test opened it, and makes one call at a time.
-            assert_eq!(elsewhere(|| *unsafe { lock.resume() }.unwrap().close()), 1);
-            assert!(lock.try_lock().is_some());
+            elsewhere(|| drop(unsafe { lock.resume() }.unwrap().close()));
+            assert_eq!(*lock.lock(Endless).unwrap(), 2);
         }
     }
 
     #[test]
-    fn no_update_is_lost_between_plain_calls_and_control_verbs() {
-        const CONTROLS: u64 = 300;
+    fn no_way_in_waits_for_its_own_thread() {
+        for mode in each_mode() {
+            let lock = Lock::new((), mode);
+            let is_stuck = || {
+                let ways = [
+                    lock.lock(Endless).err(),
+                    lock.seize(Endless).err(),
+                    lock.lock_or_seize(|()| ()).err(),
+                ];
+                ways == [Some(Stuck); 3]
+            };
+            assert_eq!(lock.lock(Endless).map(|_interrupted| is_stuck()), Ok(true));
+            assert_eq!(lock.seize(Endless).map(|_interrupted| is_stuck()), Ok(true));
+            assert!(lock.lock(Endless).is_ok());
+        }
+    }
+
+    #[test]
+    fn limited_patience_outlasts_a_holder_that_never_lets_go() {
+        let lock = Lock::new((), LockMode::any_thread());
+        let never_dropped = lock.lock(Endless).unwrap();
+        assert!(elsewhere(|| lock.seize(Limited).is_err()));
+        assert_ne!(lock.caller.load(Relaxed) & OVERDUE, 0, "the next waiter need not wait");
+        assert!(elsewhere(|| lock.lock_or_seize(|()| ()).is_err()));
+        drop(never_dropped);
+        assert!(elsewhere(|| lock.lock(Limited).is_ok()));
+    }
+
+    #[test]
+    fn a_napping_waiter_turns_later_calls_away() {
+        let lock = Lock::new((), LockMode::any_thread());
+        lock.lock(Endless).unwrap().keep_open();
+        scope(|scope| {
+            let waiter = scope.spawn(|| lock.lock(Endless).map(std::mem::forget));
+            while lock.seizer.load(Relaxed) != QUEUED {
+                std::thread::yield_now();
+            }
+            // SAFETY: the test opened it.
+            drop(unsafe { lock.resume() }.expect("its owner may go on").close());
+            assert!(lock.try_lock().is_none());
+            assert_eq!(waiter.join().unwrap(), Ok(()));
+        });
+        assert_eq!(lock.seizer.load(Relaxed), 0);
+    }
+
+    #[test]
+    fn no_update_is_lost_between_plain_calls_and_seizers() {
+        const SEIZURES: u64 = 300;
         // SAFETY: only one thread makes calls.
         let lock = Lock::new([0_u64; 2], unsafe { LockMode::one_thread_at_a_time() });
         let add = |counts: &mut [u64; 2], own: usize| {
@@ -369,12 +549,13 @@ mod tests {
         };
         let mut calls = 0;
         scope(|scope| {
-            let control = scope.spawn(|| (0..CONTROLS).for_each(|_| add(&mut lock.seize(), 0)));
-            while !control.is_finished() {
-                add(&mut lock.lock(), 1);
+            let seize = || (0..SEIZURES).for_each(|_| add(&mut lock.seize(Endless).unwrap(), 0));
+            let seizer = scope.spawn(seize);
+            while !seizer.is_finished() {
+                add(&mut lock.lock(Endless).unwrap(), 1);
                 calls += 1;
             }
         });
-        assert_eq!(*lock.lock(), [CONTROLS, calls]);
+        assert_eq!(*lock.lock(Endless).unwrap(), [SEIZURES, calls]);
     }
 }

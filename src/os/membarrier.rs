@@ -1,6 +1,8 @@
-//! A fence in two unequal halves. Two threads that each store and then load need a fence between.
-//! With `membarrier`, the rare side has the kernel run one on every CPU, and the common side pays
-//! nothing.
+//! A fence in two unequal halves.
+//!
+//! Two threads that each store and then load need a fence between the two steps, or each may miss
+//! the other's store. With the `membarrier` system call, the side that comes rarely has the kernel
+//! run that fence on every CPU of the process. The side that comes often then pays nothing.
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};

@@ -1,33 +1,43 @@
-//! Waiting for another thread: by spinning at first, and then by sleeping, so that a holder which
-//! was preempted gets the CPU even from a real-time thread.
+//! Waiting for another thread.
 //!
-//! A sleeper wakes by its own timer. Waking it would cost every holder a fence, to see it in time.
+//! A waiter spins at first, because a verb holds a lock for only nanoseconds. Then it takes short
+//! naps, so that a holder which was preempted gets the CPU back, even from a real-time thread.
+//!
+//! A nap ends by its own timer. If a holder had to wake its waiters, every unlock would need a
+//! fence to see them in time.
 
 use super::cpu::spin_loop;
 
 /// Tens of microseconds, which is longer than a verb holds a lock unless it is preempted.
 const SPINS: u32 = if cfg!(loom) { 2 } else { 1024 };
+/// The kernel adds 50 microseconds to this, unless the thread is a real-time one.
 const NAP_NANOSECONDS: u32 = 20_000;
 
 #[derive(Default)]
 pub(super) struct Wait {
-    spins: u32,
+    rounds: u32,
 }
 
 impl Wait {
     pub fn has_spun(&self) -> bool {
-        self.spins == SPINS
+        self.rounds >= SPINS
     }
 
+    pub fn naps(&self) -> u32 {
+        self.rounds.saturating_sub(SPINS)
+    }
+
+    /// Spins once, or takes one nap.
     pub fn once(&mut self) {
         // A thread that waits is like one that came later, and loom tries that order anyway.
         #[cfg(loom)]
         loom::skip_branch();
         if self.has_spun() {
-            return sleep(NAP_NANOSECONDS);
+            sleep(NAP_NANOSECONDS)
+        } else {
+            spin_loop()
         }
-        self.spins += 1;
-        spin_loop();
+        self.rounds = self.rounds.saturating_add(1);
     }
 }
 

@@ -1,15 +1,18 @@
-//! Inline data, cut into words without reading past its end.
+//! Inline data: a small message that is copied into its request, so that the NIC need not fetch it.
+//!
+//! The ring and the bursts both take it in 8-byte words. This cuts it into words without reading
+//! past its end, where the program may have no memory.
 
 use qedr_hsi::{ELEMENT_BYTES, MAX_INLINE_IWARP};
 use zerocopy::transmute;
 
-use crate::hw::ring::RingWriter;
-use crate::hw::shuffle::Shuffle;
+use crate::hw::reverse::reverse_words;
+use crate::hw::work_ring::Appender;
 
 pub const WORD_BYTES: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Inline<'a> {
+pub struct InlineData<'a> {
     data: &'a [u8],
     /// Whole words. One more, which may be partial, follows them if it `has_last`.
     body: &'a [[u8; WORD_BYTES]],
@@ -18,7 +21,7 @@ pub struct Inline<'a> {
     known_words: Option<usize>,
 }
 
-impl<'a> Inline<'a> {
+impl<'a> InlineData<'a> {
     #[inline(always)]
     pub fn new(data: &'a [u8]) -> Self {
         let (body, rest) = data.as_chunks();
@@ -85,13 +88,9 @@ impl<'a> Inline<'a> {
 
     /// Writes each word reversed, and zeros to the end of the last element.
     #[inline(always)]
-    pub fn write_to(self, ring: &mut RingWriter, shuffle: impl Shuffle) {
+    pub fn write_to(self, ring: &mut Appender) {
         let (elements, odd) = self.body.as_flattened().as_chunks();
-        ring.extend(
-            elements,
-            #[inline(always)]
-            |element| shuffle.reverse_words(element),
-        );
+        ring.extend(elements, reverse_words);
         if self.known_words.is_none() && self.bytes().is_multiple_of(ELEMENT_BYTES) {
             return;
         }

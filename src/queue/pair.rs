@@ -1,24 +1,36 @@
-//! A queue pair: its queues, their rows in its CQs, and its state.
+//! A queue pair (QP): one end of a connection. It is an SQ and an RQ, each with a row in a CQ.
+//!
+//! `ibv_modify_qp` takes a QP through its states, and the queues must follow:
+//!
+//! | The QP goes | Its queues |
+//! |---|---|
+//! | From RESET to INIT | [`restart`](QueuePair::restart), and take receives |
+//! | To RTR, ready to receive | [`announce_receives`](QueuePair::announce_receives) |
+//! | To RTS, ready to send | [`open_sends`](QueuePair::open_sends) |
+//! | To ERR | Take sends and receives, which the NIC flushes |
+//! | To RESET | [`reset`](QueuePair::reset), and take nothing |
+//!
+//! The caller keeps the state, and makes one change at a time.
 
-use std::sync::Mutex;
-
-use rdma_core_sys::verbs::*;
-
-use super::batch::Poster;
-use super::cq::{CompletionQueue, CqBinding, LookAhead, Queue};
-use super::ledger::new_ledger;
-use super::receive::{ReceiveSetup, Receiver};
-use super::send::{SendSetup, Sender};
+use super::cq::{CompletionQueue, Handle, Queue};
+use super::idle::IdleWatch;
+use super::ledger::Ledger;
+use super::receive::{ReceiveQueue, ReceiveSetup};
+use super::send::{SendQueue, SendSetup};
 use super::shared_receive::SharedReceiveQueue;
+use super::teardown::CqBinding;
+use crate::os::cpu::atomic::AtomicU32;
+use crate::os::cpu::atomic::Ordering::Relaxed;
 use crate::os::error::Result;
-use crate::os::heap::{Shared, try_box};
+use crate::os::heap::Shared;
+use crate::os::lock::Patience::Endless;
 use crate::os::lock::{Lock, LockMode};
-use crate::os::mutex::lock;
 
 /// A QP's rows in its CQs. They come first, as the kernel needs the handle to create the QP.
 pub struct Bindings {
     send: CqBinding,
     receive: Option<CqBinding>,
+    handle: Handle,
 }
 
 impl Bindings {
@@ -26,12 +38,15 @@ impl Bindings {
         send_cq: &Shared<CompletionQueue>,
         receive_cq: Option<&Shared<CompletionQueue>>,
     ) -> Result<Self> {
-        CqBinding::for_qp(send_cq, receive_cq).map(|(send, receive)| Self { send, receive })
+        let (send, receive) =
+            (CqBinding::new(send_cq)?, receive_cq.map(CqBinding::new).transpose()?);
+        let handle = Handle::new(send.row, receive.as_ref().map_or(0, |receive| receive.row));
+        Ok(Self { send, receive, handle })
     }
 
     /// What the NIC is to put in the QP's CQEs.
     pub fn handle(&self) -> u64 {
-        self.send.handle().0
+        self.handle.0
     }
 }
 
@@ -43,161 +58,155 @@ pub enum ReceiveSource<'a> {
     None,
 }
 
-/// What only control verbs use.
-struct Control {
-    /// The queues that count their requests: the SQ, and the RQ if there is one.
-    counted: [Option<(CqBinding, Queue)>; 2],
-    /// An SRQ's CQEs hold no count. So they outlast a RESET, and give the program its buffers back.
-    _srq: Option<CqBinding>,
-    qp_num: u32,
-    state: ibv_qp_state,
-}
-
 #[repr(C)]
 pub struct QueuePair {
-    /// Held while the kernel changes the state, so that we follow its changes in order. It is first
-    /// so that it is dropped first: the SQ's CQEs must leave the CQ before its credits go back.
-    control: Box<Mutex<Control>>,
-    pub send: Lock<Poster>,
+    /// How often it has been reset. An open batch learns from this that its connection is gone.
+    resets: AtomicU32,
+    pub send: Lock<SendQueue>,
     /// `None` for XRC, and with an SRQ.
-    pub receive: Option<Lock<Receiver>>,
-}
-
-/// What `ibv_modify_qp` changes that the queues must follow.
-#[derive(Clone, Copy, Default)]
-pub struct Modification {
-    pub state: Option<ibv_qp_state>,
-    pub is_loopback: Option<bool>,
+    pub receive: Option<Lock<ReceiveQueue>>,
+    bindings: Bindings,
+    /// The SQ and the RQ, as their CQs' tables are to have them.
+    sends: Queue,
+    receives: Option<Queue>,
+    qp_num: u32,
 }
 
 impl QueuePair {
     /// The QP starts in RESET.
     pub fn new(
-        mut bindings: Bindings,
+        bindings: Bindings,
         qp_num: u32,
         send: SendSetup,
         source: ReceiveSource,
         mode: LockMode,
     ) -> Result<Self> {
-        let (ledger, is_extended) = (new_ledger(send.depth)?, send.is_extended);
-        let cq = LookAhead::new(&bindings.send.cq, bindings.send.handle());
-        let poster = Poster::new(Sender::new(send, ledger.clone(), cq), is_extended)?;
-        if let Some(receive) = &mut bindings.receive {
-            let has_two_cqs = !std::ptr::eq(&*receive.cq, &*bindings.send.cq);
-            receive.replies = has_two_cqs.then(|| ledger.clone());
-        }
-        let mut counted = [Some((bindings.send, Queue::Send(ledger))), None];
-        let (mut receive, mut _srq) = (None, None);
-        match (source, bindings.receive) {
-            (ReceiveSource::Own(setup), Some(binding)) => {
-                let ledger = new_ledger(setup.depth)?;
-                receive = Some(Lock::new(Receiver::new(setup, ledger.clone()), mode));
-                counted[1] = Some((binding, Queue::Receive(ledger)));
+        let send_mode = if send.is_extended { mode.extended() } else { mode };
+        let (ledger, idle) =
+            (Ledger::with_depth(send.depth)?, IdleWatch::new(&bindings.send.cq, bindings.handle));
+        let sends = Queue::Send(ledger.clone());
+        let send = Lock::new(SendQueue::new(send, ledger, idle), send_mode);
+        let (mut receive, mut receives) = (None, None);
+        match (source, &bindings.receive) {
+            (ReceiveSource::Own(setup), Some(_)) => {
+                let ledger = Ledger::with_depth(setup.depth)?;
+                receives = Some(Queue::Receive(ledger.clone()));
+                receive = Some(Lock::new(ReceiveQueue::new(setup, ledger), mode));
             }
+            // An SRQ's CQEs have no index. So they outlast a RESET, and still give the program its
+            // buffers back.
             (ReceiveSource::Srq(srq), Some(binding)) => {
-                _srq.insert(binding).attach(qp_num, Queue::Srq(srq.counts.clone()));
+                binding.add_queue(bindings.handle, qp_num, binding.share_of(&srq.ledger))?;
             }
             _ => {}
         }
-        Ok(Self {
-            control: try_box(Mutex::new(Control { counted, _srq, qp_num, state: IBV_QPS_RESET }))?,
-            send: Lock::new(poster, if is_extended { mode.extended() } else { mode }),
-            receive,
-        })
+        Ok(Self { resets: AtomicU32::new(0), send, receive, bindings, sends, receives, qp_num })
     }
 
-    /// Has `kernel` make a change, and follows. If anything fails, the queues are as they were.
-    pub fn modify(&self, change: Modification, kernel: impl FnOnce() -> Result<()>) -> Result<()> {
-        let mut control = lock(&self.control);
-        // The kernel's RESET is put off, and until then the QP is in the kernel's ERR.
-        let is_live = matches!(control.state, IBV_QPS_RTR | IBV_QPS_RTS | IBV_QPS_SQD);
-        let flushes = is_live && change.state == Some(IBV_QPS_RESET);
-        let flushed = || control.counted.iter().flatten().filter(|_| flushes);
-        for (binding, queue) in flushed() {
-            if queue.has_outstanding() {
-                binding.expect_hidden_flush();
-            }
-            binding.hide_flush(true);
-        }
-        kernel().inspect_err(|_| flushed().for_each(|(binding, _)| binding.hide_flush(false)))?;
-        if let Some(is_loopback) = change.is_loopback {
-            self.send.seize().sender.set_loopback(is_loopback);
-        }
-        let Some(state) = change.state.filter(|state| *state != control.state) else {
-            return Ok(());
-        };
-        if control.state == IBV_QPS_RESET {
-            self.restart_counts(&mut control)?;
-        }
-        // In ERR, requests are accepted and flushed.
-        let takes_sends = matches!(state, IBV_QPS_RTS | IBV_QPS_SQD | IBV_QPS_ERR);
-        let mut poster = self.send.seize();
-        poster.sender.set_open(takes_sends);
-        if state == IBV_QPS_RESET {
-            poster.lose_batch();
-        }
-        drop(poster);
-        if let Some(mut receiver) = self.receive.as_ref().map(Lock::seize) {
-            receiver.set_open(state != IBV_QPS_RESET);
-            // The firmware learns of the responder at RTR, or on the way to ERR.
-            if control.state == IBV_QPS_INIT && state != IBV_QPS_RESET {
-                receiver.ring_again();
-            }
-        }
-        if state == IBV_QPS_RESET {
-            control.counted.iter_mut().flatten().for_each(|(binding, _)| binding.detach());
-        }
-        control.state = state;
-        Ok(())
+    /// The SQ, and the RQ if it has one of its own.
+    fn own_queues(&self) -> impl Iterator<Item = (&CqBinding, &Queue)> {
+        let receives = self.bindings.receive.as_ref().zip(self.receives.as_ref());
+        [(&self.bindings.send, &self.sends)].into_iter().chain(receives)
     }
 
-    /// The firmware may know a QP until it leaves RESET, so only then can its counts start again.
-    fn restart_counts(&self, Control { counted, qp_num, .. }: &mut Control) -> Result<()> {
-        counted.iter_mut().flatten().try_for_each(|(binding, _)| binding.drop_stale_cqes())?;
-        self.send.seize().sender.restart();
-        self.receive.iter().for_each(|receiver| receiver.seize().restart());
-        for (binding, queue) in counted.iter_mut().flatten() {
-            binding.attach(*qp_num, queue.clone());
-        }
-        Ok(())
-    }
-
-    /// For the move from RESET to INIT.
+    /// Follows the move from RESET to INIT. If it fails, the queues are still those of a QP in RESET.
+    ///
+    /// The firmware may know a QP until it leaves RESET, so only now can its indices start again.
     pub fn restart(&self) -> Result<()> {
-        self.follow(Some(IBV_QPS_INIT), None)
-    }
-
-    /// For the move out of INIT.
-    pub fn announce_receives(&self) -> Result<()> {
-        self.follow(Some(IBV_QPS_RTR), None)
-    }
-
-    pub fn open_sends(&self) -> Result<()> {
-        self.follow(Some(IBV_QPS_RTS), None)
-    }
-
-    pub fn set_loopback(&self, is_loopback: bool) -> Result<()> {
-        self.follow(None, Some(is_loopback))
-    }
-
-    pub fn reset(&self, was_connected: bool, kernel: impl FnOnce() -> Result<()>) -> Result<()> {
-        if !was_connected && lock(&self.control).state == IBV_QPS_RTS {
-            self.follow(Some(IBV_QPS_ERR), None)?;
+        self.own_queues().try_for_each(|(binding, _)| binding.clear())?;
+        self.send.seize(Endless)?.restart();
+        if let Some(receive) = &self.receive {
+            receive.seize(Endless)?.restart();
         }
-        self.modify(Modification { state: Some(IBV_QPS_RESET), is_loopback: None }, kernel)
+        for (binding, queue) in self.own_queues() {
+            binding.add_queue(self.bindings.handle, self.qp_num, queue.clone())?;
+        }
+        self.set_receives_open(true)
     }
 
-    fn follow(&self, state: Option<ibv_qp_state>, is_loopback: Option<bool>) -> Result<()> {
-        self.modify(Modification { state, is_loopback }, || Ok(()))
+    /// Follows a move out of INIT. The firmware learns of the RQ only now, so it has missed the
+    /// doorbells of the receives so far (`qedr_update_qp_state`).
+    pub fn announce_receives(&self) -> Result<()> {
+        if let Some(receive) = &self.receive {
+            receive.seize(Endless)?.ring_again();
+        }
+        Ok(())
     }
 
-    /// Whether its SQ holds a send that no poll has shown to be finished.
+    /// Says whether the peer is on the QP's own port.
+    pub fn set_loopback(&self, is_loopback: bool) -> Result<()> {
+        self.send.seize(Endless)?.bursts.set_loopback(is_loopback);
+        Ok(())
+    }
+
+    /// Follows the move to RTS, or to ERR from an earlier state.
+    pub fn open_sends(&self) -> Result<()> {
+        self.send.seize(Endless)?.set_open(true);
+        Ok(())
+    }
+
+    /// Has `kernel` reset the QP, and follows. If that fails, the queues are as they were.
+    ///
+    /// For a QP that `was_connected`, the kernel is really told ERR, to keep the QP's number. So the
+    /// NIC flushes its queues, which a RESET must not show.
+    ///
+    /// The other steps fail only for want of memory, or at a stuck lock. The reset then goes on
+    /// without them, and [`restart`](Self::restart) makes up for them.
+    pub fn reset(&self, was_connected: bool, kernel: impl FnOnce() -> Result<()>) -> Result<()> {
+        let flushed = || self.own_queues().filter(|_| was_connected);
+        flushed().for_each(|(binding, queue)| _ = binding.hide_flush(queue.has_outstanding()));
+        kernel().inspect_err(|_| flushed().for_each(|(binding, _)| _ = binding.show_flush()))?;
+
+        if let Ok(mut send) = self.send.seize(Endless) {
+            send.set_open(false);
+            self.resets.store(self.resets().wrapping_add(1), Relaxed);
+        }
+        let _ = self.set_receives_open(false);
+        self.own_queues().for_each(|(binding, _)| _ = binding.hide_queue());
+        Ok(())
+    }
+
+    fn set_receives_open(&self, is_open: bool) -> Result<()> {
+        if let Some(receive) = &self.receive {
+            receive.seize(Endless)?.set_open(is_open);
+        }
+        Ok(())
+    }
+
+    /// It changes only while the SQ's lock is seized.
+    #[inline(always)]
+    pub fn resets(&self) -> u32 {
+        self.resets.load(Relaxed)
+    }
+
+    /// Follows the kernel's destroy, after which the NIC writes no more CQEs for the QP.
+    ///
+    /// A step fails only for want of memory, or if the CQ's lock is stuck. The queue's CQEs then stay
+    /// until they are polled, as on the stock provider.
+    pub fn destroy(mut self) {
+        let Bindings { send, receive, .. } = &self.bindings;
+        // 1. Take the receives' CQEs out of their CQ, and the sends' out of theirs.
+        receive.iter().for_each(|receive| _ = receive.remove_queue());
+        let has_left = send.remove_queue().is_ok();
+
+        // 2. Give the CQ back its slots for added signals, now that none of them is in use.
+        let allowance = self.send.get_mut().idle.allowance;
+        if allowance > 0 && has_left {
+            let _ = send.expect_hidden_cqes();
+            send.cq.credits.give_back(allowance);
+        }
+
+        // 3. Free the rows, the rings and the ledgers.
+        drop(self);
+    }
+
+    /// Whether the SQ holds a send that no polled CQE has freed.
     pub fn has_outstanding_sends(&self) -> bool {
-        lock(&self.control).counted[0].as_ref().is_some_and(|(_, queue)| queue.has_outstanding())
+        self.sends.has_outstanding()
     }
 
     /// Whether its own RQ holds a receive that has not been polled.
     pub fn has_outstanding_receives(&self) -> bool {
-        lock(&self.control).counted[1].as_ref().is_some_and(|(_, queue)| queue.has_outstanding())
+        self.receives.as_ref().is_some_and(Queue::has_outstanding)
     }
 }

@@ -1,36 +1,32 @@
-//! Posting sends, and the choice between the three doorbells: EDPM, LDPM and the plain one.
+//! The send queue. [`SendQueue::post`] is the heart of the provider.
 //!
-//! A burst needs an idle queue: a CQE must have shown that every earlier request is finished.
-//! Programs that poll late or signal seldom would never get one, so a poster looks ahead in the CQ,
-//! and adds a signal of its own when no CQE is on its way.
+//! To post a send is to write its WQE into the ring, and then to tell the NIC. A plain doorbell can
+//! always do that. A [burst](super::burst) is faster, but it sends its request at once, ahead of
+//! anything that still waits in the ring. So it needs an *idle* queue: a CQE must have shown that
+//! every earlier request is finished. That is the stock provider's rule too (`qelr_init_dpm_info`).
 
 use qedr_hsi::{Le16, RdmaPwmVal16Data};
 
-use super::cq::LookAhead;
-use super::ledger::{Counts, Ledger, SendEntry, admit, is_within};
-use super::request::{Payload, Request};
+use super::burst::Bursts;
+pub use super::burst::DpmLimits;
+use super::idle::{Activity, IdleWatch};
+use super::ledger::{Index, Indices, Ledger, Mark, SendEntry, Summary};
+use super::request::Request;
 pub use super::wqe::SendCaps;
 use super::wqe::{Encoding, Wqe};
 use crate::counts::tally::{Count, Tally};
 use crate::hw::doorbell::Doorbell;
-use crate::hw::ring::{Ring, RingWriter};
-use crate::hw::shuffle::Shuffle;
 use crate::hw::window::Windows;
+use crate::hw::work_ring::WorkRing;
 use crate::os::cpu::unlikely;
 use crate::os::error::Refusal;
-use crate::os::heap::Items;
-
-/// The most data that each kind of burst may carry or name, if there is that kind.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct DpmLimits {
-    pub edpm: Option<u16>,
-    pub ldpm: Option<u16>,
-}
+use crate::os::heap::View;
 
 pub struct SendSetup {
     /// With room for `depth` of the largest WQEs that `caps` allows.
-    pub ring: Ring,
+    pub ring: WorkRing,
     pub depth: u16,
+    /// What the NIC calls the queue.
     pub icid: u16,
     pub doorbell: Doorbell<RdmaPwmVal16Data>,
     pub windows: Windows,
@@ -41,379 +37,229 @@ pub struct SendSetup {
     pub tally: Option<Tally>,
 }
 
-/// The end of the queue, with the requests that are staged but not yet announced.
-///
-/// Each field has a word of its own. The compiler may load a narrow field with its neighbour, and
-/// such a load stalls until both of the last post's stores have reached the cache.
+/// The end of the queue, where the next request goes.
 #[derive(Clone, Copy, Default)]
-struct Tail {
-    count: Wide,
-    /// The latest request that asked for a CQE.
-    last_signaled: Wide,
-    last_size: Wide,
+pub(super) struct Tail {
+    pub index: Index,
+    /// The end of the latest request that asked for a CQE.
+    pub last_signal: Index,
+    /// The size of the latest WQE, in a whole word for the same reason as an [`Index`].
+    pub last_size: u32,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Wide(u32);
-
-impl Wide {
-    #[inline(always)]
-    fn get(self) -> u16 {
-        self.0 as u16
-    }
-}
-
-/// How far CQEs have shown a queue to be finished.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Finished {
-    /// A CQE is on its way, or the post has no use for the answer.
-    Unknown,
-    /// Up to the last signalled request, after which there are others.
-    Signalled,
-    All,
-}
-
-impl Tail {
-    /// Asks the poller's counts, and then the CQ's ring.
-    #[inline(always)]
-    fn finished(&self, counts: &Counts, cq: &mut LookAhead, is_signalled: bool) -> Finished {
-        let (count, hw_cons) = (self.count.get(), counts.polled.hw_cons.get());
-        if hw_cons == count {
-            Finished::All
-        } else if self.last_signaled.get() == count {
-            if cq.find(count, counts) { Finished::All } else { Finished::Unknown }
-        } else if is_signalled {
-            Finished::Unknown
-        } else if !is_within(self.last_signaled.get(), hw_cons, count)
-            || cq.find(self.last_signaled.get(), counts)
-        {
-            Finished::Signalled
-        } else {
-            Finished::Unknown
-        }
-    }
-}
-
-/// In the order of use, so that a post touches few cache lines.
+/// The fields are in the order of their use, so that a post touches few cache lines.
 #[repr(C)]
-pub struct Sender {
-    ledger: Ledger<SendEntry>,
-    tail: Tail,
+pub struct SendQueue {
+    pub(super) ledger: Ledger<SendEntry>,
+    pub(super) tail: Tail,
     icid: Le16,
-    ring: Ring,
-    encoding: Encoding,
-    /// The depth, or 0 while the QP's state takes no sends.
-    admits: u16,
-    limits: BurstLimits,
-    doorbell: Doorbell<RdmaPwmVal16Data>,
-    tally: Option<Tally>,
-    cq: LookAhead,
+    /// The most requests that it may hold: its depth, or 0 while the QP's state takes no sends.
+    pub(super) limit: u16,
+    pub(super) ring: WorkRing,
+    pub(super) encoding: Encoding,
+    pub(super) doorbell: Doorbell<RdmaPwmVal16Data>,
+    pub(super) tally: Option<Tally>,
+    pub(super) bursts: Bursts,
+    pub(super) idle: IdleWatch,
     windows: Windows,
     depth: u16,
 }
 
-impl Sender {
-    /// Posts one request, when none is staged, by the fastest doorbell that it can take.
-    ///
-    /// Without `MAY_CALL` nothing has to be kept on the stack, which is a third of the work. It
-    /// then returns false, having changed nothing, at anything rare.
+impl SendQueue {
+    /// Posts one request, by the fastest doorbell that it can take.
     #[inline(always)]
-    pub fn post_single<const MAY_CALL: bool>(
-        &mut self,
-        request: &Request,
-        payload: Payload,
-        shuffle: impl Shuffle,
-    ) -> Result<bool, Refusal> {
-        let Self { ledger, tail, ring, encoding, doorbell, tally, cq, windows, limits, .. } = self;
-        // Among many QPs both are cache misses, and a fence lies between their stores.
-        ring.prefetch();
-        doorbell.prefetch_record();
-        let mut wqe = Wqe::new(request, payload, encoding)?;
-        admit(tail.count.get().wrapping_sub(ledger.polled.sw_cons.get()), self.admits)?;
-        let ring = if MAY_CALL { Some(ring.writer()) } else { ring.straight_writer(wqe.size()) };
-        let Some(ring) = ring else { return Ok(false) };
+    pub fn post(&mut self, request: Request) -> Result<(), Refusal> {
+        // Check. Nothing has changed yet, so a refusal has nothing to undo.
+        let (ledger, tail) = (self.ledger.view(), self.tail);
+        let mut wqe = Wqe::new(request, &self.encoding)?;
+        ledger.check_room(tail.index, self.limit)?;
 
-        let finished = match limits.fit(&wqe) {
-            true => tail.finished(ledger, cq, wqe.is_signalled()),
-            false => Finished::Unknown,
+        // Is the queue idle? If no CQE is on its way to tell the next post, ask for one.
+        let activity = match self.bursts.can_carry(&wqe) {
+            true => self.idle.activity(tail.index, tail.last_signal, &ledger),
+            false => Activity::Busy,
         };
-        let (mut window, mut adds_signal) = (None, Some(false));
-        if finished == Finished::All {
-            window = windows.open::<MAY_CALL>();
-            adds_signal = adds_signal.filter(|_| MAY_CALL || window.is_some());
+        if activity != Activity::Busy && !wqe.is_signaled() && self.idle.take_credit(&ledger) {
+            wqe.add_signal();
         }
-        // With no CQE on its way, a signal lets the next post find out when the queue is idle.
-        if adds_signal.is_some() && finished != Finished::Unknown && !wqe.is_signalled() {
-            adds_signal = cq.take_credit::<MAY_CALL>(tail.count.get(), &ledger.polled);
-        }
-        let Some(adds_signal) = adds_signal else {
-            unlikely();
-            cq.look_again();
-            return Ok(false);
-        };
 
-        wqe.add_signal_if(adds_signal);
-        let (previous_size, entries) = (tail.last_size.get() as u8, ledger.items());
-        Writer { tail: *tail, entries, ring, home: tail }.push(&wqe, shuffle);
-        let producer = RdmaPwmVal16Data { icid: self.icid, value: tail.count.get().into() };
-        ledger.posted.set(tail.count.get());
-        let is_burst = window.is_some();
-        match window {
-            Some(window) => wqe.burst(doorbell, window, producer, previous_size, encoding),
-            None => doorbell.ring(producer),
+        // Write the WQE. Even a burst needs it, as the NIC reads the ring if it aborts one.
+        self.tail = write(&wqe, tail, &ledger, &mut self.ring);
+        ledger.posted.set(tail.index.next());
+
+        // Ring.
+        let is_idle = activity == Activity::Idle;
+        let is_burst = is_idle && self.burst(&wqe, tail);
+        if !is_burst {
+            self.ring_doorbell(tail.index.next());
         }
-        if let Some(tally) = tally {
+
+        if let Some(tally) = &mut self.tally {
             unlikely();
-            tally.add(Count::SignalsAdded, adds_signal.into());
+            let send = self.ledger.view().entry(self.tail.index.previous()).summary();
+            tally.add(Count::SignalsAdded, send.has(Mark::AddedSignal).into());
+            count_if_small(tally, send, &self.encoding);
             match is_burst {
-                true => count_burst(tally, &wqe),
-                false => {
-                    let had_no_window = MAY_CALL && finished == Finished::All;
-                    count_plain(tally, limits.why_plain(&wqe, had_no_window), 1);
-                }
+                true => count_burst(tally, wqe.is_inline()),
+                false => count_doorbell(
+                    tally,
+                    self.bursts.why_not(wqe.is_inline(), send.length(), is_idle),
+                    1,
+                ),
             }
         }
-        Ok(true)
+        Ok(())
     }
 
-    /// Announces all that is in the ring, of which the last `sends` are of a list.
+    /// Sends the request that was written at `before`. False if no window was free for it.
     #[inline(always)]
-    fn ring_for_list(&mut self, sends: u16) {
-        if sends > 0 {
-            self.doorbell.ring(self.producer(self.tail.count.get()));
-            self.tally.iter_mut().for_each(|tally| count_plain(tally, Count::List, sends));
-        }
+    pub(super) fn burst(&mut self, wqe: &Wqe, before: Tail) -> bool {
+        let word = self.doorbell_word(before.index.next());
+        let Some(window) = self.windows.open() else { return false };
+        self.doorbell.burst(
+            window,
+            word,
+            #[inline(always)]
+            |burst| self.bursts.write(burst, wqe, word, before.last_size as u8),
+        );
+        true
     }
 
+    /// Tells the NIC of the requests before `end`.
     #[inline(always)]
-    fn producer(&self, count: u16) -> RdmaPwmVal16Data {
-        RdmaPwmVal16Data { icid: self.icid, value: count.into() }
-    }
-}
-
-#[inline(always)]
-fn count_burst(tally: &mut Tally, wqe: &Wqe) {
-    let is_inline = matches!(wqe.payload, Payload::Inline(_));
-    tally.add(if is_inline { Count::Edpm } else { Count::Ldpm }, 1);
-}
-
-#[inline(always)]
-fn count_plain(tally: &mut Tally, reason: Count, sends: u16) {
-    tally.add(reason, sends.into());
-    tally.add(Count::SqDoorbells, 1);
-}
-
-/// Which requests may go by a burst.
-struct BurstLimits {
-    /// Payloads shorter than these, so zero turns a kind off.
-    edpm_below: u32,
-    ldpm_below: u32,
-    dpm: DpmLimits,
-    /// EDPM does not work between two QPs of one port.
-    is_loopback: bool,
-}
-
-impl BurstLimits {
-    fn new(dpm: DpmLimits, is_loopback: bool) -> Self {
-        let below = |limit: Option<u16>| limit.map_or(0, |limit| u32::from(limit) + 1);
-        let edpm_below = below(dpm.edpm.filter(|_| !is_loopback));
-        Self { edpm_below, ldpm_below: below(dpm.ldpm), dpm, is_loopback }
+    pub(super) fn ring_doorbell(&mut self, end: Index) {
+        self.doorbell.ring(self.doorbell_word(end));
     }
 
     #[inline(always)]
-    fn fit(&self, wqe: &Wqe) -> bool {
-        let is_inline = matches!(wqe.payload, Payload::Inline(_));
-        wqe.length < if is_inline { self.edpm_below } else { self.ldpm_below }
+    fn doorbell_word(&self, end: Index) -> RdmaPwmVal16Data {
+        RdmaPwmVal16Data { icid: self.icid, value: end.get().into() }
     }
 
+    /// Among many QPs, each of these is a cache miss. A post would meet them one after another.
     #[inline(always)]
-    fn why_plain(&self, wqe: &Wqe, is_idle: bool) -> Count {
-        let is_inline = matches!(wqe.payload, Payload::Inline(_));
-        match if is_inline { self.dpm.edpm } else { self.dpm.ldpm } {
-            None => Count::Unsupported,
-            Some(_) if is_inline && self.is_loopback => Count::Loopback,
-            Some(limit) if wqe.length > limit.into() => Count::TooLong,
-            Some(_) if is_idle => Count::NoWindow,
-            Some(_) => Count::Busy,
-        }
-    }
-}
-
-/// Lists and batches: requests are staged in the ring, and then announced together.
-impl Sender {
-    #[inline(always)]
-    pub fn staging(&mut self) -> Staging<'_> {
-        let Self { ledger, tail, ring, encoding, admits, .. } = self;
-        let (entries, sw_cons) = (ledger.items(), ledger.polled.sw_cons.get());
-        let writer = Writer { tail: *tail, entries, ring: ring.writer(), home: tail };
-        Staging { writer, sw_cons, admits: *admits, encoding }
-    }
-
-    /// Stages one request, if its WQE does not reach the ring's end. False if it did nothing.
-    #[inline(always)]
-    pub fn try_stage(
-        &mut self,
-        request: &Request,
-        payload: Payload,
-        shuffle: impl Shuffle,
-    ) -> bool {
-        let Self { ledger, tail, ring, encoding, .. } = self;
-        if tail.count.get().wrapping_sub(ledger.polled.sw_cons.get()) < self.admits
-            && let Ok(wqe) = Wqe::new(request, payload, encoding)
-            && let Some(ring) = ring.straight_writer(wqe.size())
-        {
-            Writer { tail: *tail, entries: ledger.items(), ring, home: tail }.push(&wqe, shuffle);
-            return true;
-        }
-        false
-    }
-
-    #[inline(always)]
-    pub fn mark(&self) -> Mark {
-        Mark { tail: self.tail, ring_offset: self.ring.offset() }
-    }
-
-    /// Forgets the requests that were staged after `mark`.
-    pub(super) fn go_back_to(&mut self, mark: Mark) {
-        self.tail = mark.tail;
-        self.ring.seek(mark.ring_offset);
-    }
-
-    /// Whether a poll has shown the queue idle. A list that starts now ends by
-    /// [`post_with_head`](Self::post_with_head) if so, and otherwise by `post_staged`.
-    #[inline(always)]
-    pub fn is_idle(&self) -> bool {
-        self.ledger.polled.hw_cons.get() == self.tail.count.get()
-    }
-
-    /// Posts what is staged, with one plain doorbell.
-    #[inline(always)]
-    pub fn post_staged(&mut self) {
-        let staged = self.tail.count.get().wrapping_sub(self.ledger.posted.get());
-        self.ledger.posted.set(self.tail.count.get());
-        self.ring_for_list(staged);
-    }
-
-    /// Posts what was staged after `mark`, when the queue was idle: `head` by a burst if it can go
-    /// that way, and the rest with one plain doorbell.
-    #[inline(always)]
-    pub fn post_with_head(&mut self, mark: Mark, head: &Request, payload: Payload) {
-        let (count, last_size) = (mark.tail.count.get(), mark.tail.last_size.get() as u8);
-        let mut staged = self.tail.count.get().wrapping_sub(count);
-        self.ledger.posted.set(self.tail.count.get());
-        if staged > 0
-            && let Ok(wqe) = Wqe::new(head, payload, &self.encoding)
-            && self.limits.fit(&wqe)
-            && let producer = self.producer(count.wrapping_add(1))
-            && let Some(window) = self.windows.open::<true>()
-        {
-            wqe.burst(&mut self.doorbell, window, producer, last_size, &self.encoding);
-            self.tally.iter_mut().for_each(|tally| count_burst(tally, &wqe));
-            staged -= 1;
-        }
-        self.ring_for_list(staged);
+    pub fn prefetch(&self) {
+        self.ring.prefetch();
+        self.doorbell.prefetch_record();
     }
 }
 
 /// What control verbs do.
-impl Sender {
+impl SendQueue {
     /// It starts closed.
-    pub(super) fn new(setup: SendSetup, ledger: Ledger<SendEntry>, cq: LookAhead) -> Self {
+    pub(super) fn new(setup: SendSetup, ledger: Ledger<SendEntry>, idle: IdleWatch) -> Self {
         let SendSetup { ring, depth, doorbell, windows, caps, dpm, tally, .. } = setup;
-        let mut sender = Self {
+        let mut queue = Self {
             ledger,
             tail: Tail::default(),
             icid: setup.icid.into(),
+            limit: 0,
             ring,
             encoding: Encoding::new(caps),
-            admits: 0,
-            // The format of an XRC EDPM is not known.
-            limits: BurstLimits::new(
-                DpmLimits { edpm: dpm.edpm.filter(|_| !caps.xrc), ..dpm },
-                false,
-            ),
             doorbell,
             tally,
-            cq,
+            bursts: Bursts::new(dpm, caps),
+            idle,
             windows,
             depth,
         };
-        sender.restart();
-        sender
+        queue.restart();
+        queue
     }
 
     pub(super) fn set_open(&mut self, is_open: bool) {
-        self.admits = if is_open { self.depth } else { 0 };
+        self.limit = if is_open { self.depth } else { 0 };
     }
 
-    pub(super) fn set_loopback(&mut self, is_loopback: bool) {
-        self.limits = BurstLimits::new(self.limits.dpm, is_loopback);
-    }
-
-    /// Starts again from nothing, as the firmware does after RESET.
+    /// Starts again from nothing, as the firmware does after RESET. It is then closed.
     pub(super) fn restart(&mut self) {
         self.ledger.restart();
-        self.cq.restart();
-        self.go_back_to(Mark::default());
-        self.doorbell.record(self.producer(0));
+        self.idle.restart();
+        (self.tail, self.limit) = (Tail::default(), 0);
+        self.ring.seek(0);
+        self.doorbell.record(self.doorbell_word(self.tail.index));
     }
 }
 
-/// A queue's end at one moment.
-#[derive(Clone, Copy, Default)]
-pub struct Mark {
+/// Puts a request in the ledger and the ring at `tail`, and returns the new tail. Neither a poller
+/// nor the NIC knows of it yet.
+#[inline(always)]
+pub(super) fn write(
+    wqe: &Wqe,
     tail: Tail,
-    ring_offset: usize,
+    ledger: &View<Indices, SendEntry>,
+    ring: &mut WorkRing,
+) -> Tail {
+    let Tail { index, last_signal, last_size } = tail;
+    ledger.entry(index).set(wqe.wr_id, wqe.summary(last_signal));
+    ring.append(
+        #[inline(always)]
+        |ring| wqe.write_to(ring, last_size as u8),
+    );
+    let last_signal = if wqe.is_signaled() { index.next() } else { last_signal };
+    Tail { index: index.next(), last_signal, last_size: wqe.size().into() }
 }
 
-/// The queue's end in registers, while requests are added to it.
-struct Writer<'a> {
-    tail: Tail,
-    entries: Items<'a, SendEntry>,
-    ring: RingWriter<'a>,
-    home: &'a mut Tail,
+#[inline(always)]
+pub(super) fn count_burst(tally: &mut Tally, is_inline: bool) {
+    tally.add(if is_inline { Count::Edpm } else { Count::Ldpm }, 1);
 }
 
-/// A writer for a loop, which checks each request.
-pub struct Staging<'a> {
-    writer: Writer<'a>,
-    sw_cons: u16,
-    admits: u16,
-    encoding: &'a Encoding,
+#[inline(always)]
+pub(super) fn count_doorbell(tally: &mut Tally, reason: Count, sends: u16) {
+    tally.add(reason, sends.into());
+    tally.add(Count::SqDoorbells, 1);
 }
 
-impl Staging<'_> {
-    /// Writes one request to the ring, or changes nothing.
-    #[inline(always)]
-    pub fn stage(
-        &mut self,
-        request: &Request,
-        payload: Payload,
-        shuffle: impl Shuffle,
-    ) -> Result<(), Refusal> {
-        let wqe = Wqe::new(request, payload, self.encoding)?;
-        admit(self.writer.tail.count.get().wrapping_sub(self.sw_cons), self.admits)?;
-        self.writer.push(&wqe, shuffle);
-        Ok(())
+#[inline(always)]
+pub(super) fn count_if_small(tally: &mut Tally, send: Summary, encoding: &Encoding) {
+    if send.has(Mark::NotInline) && send.length() <= encoding.max_inline.into() {
+        tally.add(Count::SmallNotInline, 1);
     }
 }
 
-impl Writer<'_> {
-    /// Even a burst needs the ring, which the NIC reads if it aborts one.
-    #[inline(always)]
-    fn push(&mut self, wqe: &Wqe, shuffle: impl Shuffle) {
-        let Tail { count, last_signaled, last_size } = self.tail;
-        self.entries.at(count.get()).set(wqe.wr_id, wqe.summary(last_signaled.get()));
-        let count = Wide(count.0.wrapping_add(1));
-        let last_signaled = if wqe.is_signalled() { count } else { last_signaled };
-        self.tail = Tail { count, last_signaled, last_size: Wide(wqe.size().into()) };
-        wqe.write_to(&mut self.ring, last_size.get() as u8, shuffle);
-    }
-}
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use crate::example::{Example, Rung, inline_send, unsignaled};
+    use crate::os::error::Refusal;
 
-impl Drop for Writer<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        *self.home = self.tail;
+    #[test]
+    fn a_send_bursts_if_the_queue_is_idle() {
+        let mut qp = Example::new();
+        assert_eq!(qp.post(inline_send(1, b"ping")), Ok(Rung::Burst { index: 1 }));
+        // The NIC may still be working on the first.
+        assert_eq!(qp.post(inline_send(2, b"ping")), Ok(Rung::Doorbell { index: 2 }));
+        qp.nic_finishes_sends(2);
+        assert_eq!(qp.poll(), [1, 2]);
+        assert_eq!(qp.post(inline_send(3, b"ping")), Ok(Rung::Burst { index: 3 }));
+    }
+
+    #[test]
+    fn a_cqe_that_nobody_has_polled_shows_it_idle_too() {
+        let mut qp = Example::new();
+        qp.post(inline_send(1, b"ping")).unwrap();
+        qp.nic_finishes_sends(1);
+        assert_eq!(qp.post(inline_send(2, b"ping")), Ok(Rung::Burst { index: 2 }));
+        assert_eq!(qp.poll(), [1]);
+    }
+
+    #[test]
+    fn an_unsignaled_send_gets_a_signal_that_the_program_never_sees() {
+        let mut qp = Example::new();
+        qp.post(unsignaled(inline_send(1, b"ping"))).unwrap();
+        assert!(qp.first_wqe().flags.comp_flg());
+        qp.nic_finishes_sends(1);
+        assert_eq!(qp.poll(), [0_u64; 0]);
+        assert_eq!(qp.post(inline_send(2, b"ping")), Ok(Rung::Burst { index: 2 }));
+    }
+
+    #[test]
+    fn a_full_queue_refuses_until_a_poll_makes_room() {
+        let mut qp = Example::new();
+        (1..=Example::DEPTH).for_each(|id| _ = qp.post(inline_send(id.into(), b"")).unwrap());
+        qp.nic_finishes_sends(1);
+        assert_eq!(qp.post(inline_send(99, b"")), Err(Refusal::Full));
+        assert_eq!(qp.poll(), [1]);
+        assert!(qp.post(inline_send(99, b"")).is_ok());
     }
 }

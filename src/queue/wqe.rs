@@ -1,17 +1,16 @@
-//! A send's bytes: its WQE in the ring, and its burst in direct packet mode (DPM), which carries
-//! the request to the NIC so that the NIC need not fetch it.
+//! A send's WQE: its bytes in the ring.
+//!
+//! A WQE is a run of 16-byte elements. The first says what to do, and the second names the peer's
+//! memory. An atomic has its operands in a third. Then come the SGEs, or the inline data. The
+//! layouts are the firmware's `rdma_sq_*` structs, which Linux fills in `__qedr_post_send`.
 
 use qedr_hsi::*;
 use rdma_core_sys::verbs::*;
 use zerocopy::transmute;
 
-use super::inline::{Inline, WORD_BYTES};
-use super::ledger::Summary;
+use super::ledger::{Index, Mark, Summary};
 use super::request::{Opcode, Operation, Payload, Request, refuse};
-use crate::hw::doorbell::{Burst, Doorbell};
-use crate::hw::ring::{Element, RingWriter, words};
-use crate::hw::shuffle::Shuffle;
-use crate::hw::window::Window;
+use crate::hw::work_ring::{Appender, Element};
 use crate::os::error::Refusal;
 
 const SEND_FLAGS: ibv_send_flags = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
@@ -24,21 +23,8 @@ pub struct SendCaps {
     pub xrc: bool,
     pub atomics: bool,
     pub immediates: bool,
-    /// The firmware wants every EDPM to ask for an ACK, not only signalled ones.
+    /// The firmware wants every EDPM to ask for an ACK, and not only signaled ones.
     pub edpm_always_acks: bool,
-}
-
-/// A valid request, from which nothing can fail any more.
-#[derive(Clone, Copy)]
-pub struct Wqe<'a> {
-    pub wr_id: u64,
-    operation: Operation,
-    pub payload: Payload<'a>,
-    /// Bytes in the payload.
-    pub length: u32,
-    flags: RdmaSqWqeFlags,
-    pub has_added_signal: bool,
-    remote_srq: u32,
 }
 
 /// A queue's [`SendCaps`], worked out once into what each request needs of them.
@@ -47,8 +33,7 @@ pub struct Encoding {
     flags: [RdmaSqWqeFlags; 8],
     /// Keeps a request's SRQ number only for XRC.
     srq_mask: u32,
-    edpm_params: DbRoceDpmParams,
-    max_inline: u16,
+    pub max_inline: u16,
     atomics: bool,
     immediates: bool,
 }
@@ -62,38 +47,30 @@ impl Encoding {
                 .with_rd_fence_flg(has(IBV_SEND_FENCE))
                 .with_se_flg(has(IBV_SEND_SOLICITED))
         };
-        let edpm_params = DbRoceDpmParams::default()
-            .with_dpm_type(DbDpmType::ROCE)
-            .with_ack_request(caps.edpm_always_acks);
         let SendCaps { max_inline, atomics, immediates, .. } = caps;
         let (flags, srq_mask) = (std::array::from_fn(flags), if caps.xrc { u32::MAX } else { 0 });
-        Self { flags, srq_mask, edpm_params, max_inline, atomics, immediates }
+        Self { flags, srq_mask, max_inline, atomics, immediates }
     }
 }
 
-/// What an EDPM's header repeats of each combination of a WQE's flags.
-const EDPM_FLAGS: [DbRoceDpmParams; 32] = {
-    let mut table = [DbRoceDpmParams::from_bits(0); 32];
-    let (mut rest, mut bits) = (table.as_mut_slice(), 0);
-    while let [params, later @ ..] = rest {
-        let flags = RdmaSqWqeFlags::from_bits(bits);
-        *params = params
-            .with_ack_request(flags.comp_flg())
-            .with_completion_flg(flags.comp_flg())
-            .with_s_flg(flags.se_flg());
-        (rest, bits) = (later, bits + 1);
-    }
-    table
-};
+/// A request that has been checked, so that nothing can fail any more.
+#[derive(Clone, Copy)]
+pub struct Wqe<'a> {
+    pub wr_id: u64,
+    pub operation: Operation,
+    pub payload: Payload<'a>,
+    /// Bytes in the payload.
+    pub length: u32,
+    /// The WQE's flags, and [`Mark::AddedSignal`] in a bit that they leave free.
+    marks: u32,
+    remote_srq: u32,
+}
 
 impl<'a> Wqe<'a> {
     #[inline(always)]
-    pub fn new(
-        request: &Request,
-        payload: Payload<'a>,
-        encoding: &Encoding,
-    ) -> Result<Self, Refusal> {
-        let (operation, opcode) = (request.operation, request.operation.opcode);
+    pub fn new(request: Request<'a>, encoding: &Encoding) -> Result<Self, Refusal> {
+        let Request { wr_id, operation, payload, .. } = request;
+        let opcode = operation.opcode;
         if opcode.is_atomic() && !encoding.atomics || opcode.has_immediate() && !encoding.immediates
         {
             return refuse(Refusal::OpcodeNotOffered);
@@ -116,14 +93,12 @@ impl<'a> Wqe<'a> {
             return refuse(Refusal::MessageTooLong);
         }
         let flags = encoding.flags.get((request.flags & SEND_FLAGS) as usize).copied();
-        let flags = flags.unwrap_or_default();
         Ok(Self {
-            wr_id: request.wr_id,
+            wr_id,
             operation,
             payload,
             length: length as u32,
-            flags,
-            has_added_signal: false,
+            marks: flags.unwrap_or_default().bits().into(),
             remote_srq: request.remote_srq & encoding.srq_mask,
         })
     }
@@ -144,22 +119,33 @@ impl<'a> Wqe<'a> {
     }
 
     #[inline(always)]
-    pub fn is_signalled(&self) -> bool {
-        self.flags.comp_flg()
-    }
-
-    /// The program must not have asked for one.
-    #[inline(always)]
-    pub fn add_signal_if(&mut self, adds: bool) {
-        let added = RdmaSqWqeFlags::default().with_comp_flg(adds);
-        self.flags = RdmaSqWqeFlags::from_bits(self.flags.bits() | added.bits());
-        self.has_added_signal = adds;
+    pub fn is_inline(&self) -> bool {
+        matches!(self.payload, Payload::Inline(_))
     }
 
     #[inline(always)]
-    pub fn summary(&self, last_signaled: u16) -> Summary {
-        let signals = u8::from(self.is_signalled()) + u8::from(self.has_added_signal);
-        Summary::new(self.message_length(), self.opcodes().1, signals, last_signaled)
+    pub fn flags(&self) -> RdmaSqWqeFlags {
+        RdmaSqWqeFlags::from_bits(self.marks as u8 & !(Mark::AddedSignal as u8))
+    }
+
+    /// Whether the NIC will write a CQE for it.
+    #[inline(always)]
+    pub fn is_signaled(&self) -> bool {
+        self.marks & Mark::Signaled as u32 != 0
+    }
+
+    /// Asks for a CQE that the program did not ask for.
+    #[inline(always)]
+    pub fn add_signal(&mut self) {
+        self.marks |= Mark::Signaled as u32 | Mark::AddedSignal as u32;
+    }
+
+    /// What its entry in the ledger is to hold.
+    #[inline(always)]
+    pub fn summary(&self, previous_signal: Index) -> Summary {
+        let is_not_inline = self.operation.opcode.takes_inline_data() && !self.is_inline();
+        let marks = self.marks | if is_not_inline { Mark::NotInline as u32 } else { 0 };
+        Summary::new(self.message_length(), self.opcodes().1, marks, previous_signal)
     }
 
     /// What the WQE calls the opcode, and what its completion does.
@@ -177,30 +163,30 @@ impl<'a> Wqe<'a> {
         }
     }
 
+    /// Each WQE also has the size of the one before it (`prev_wqe_size`).
     #[inline(always)]
-    pub fn write_to(&self, ring: &mut RingWriter, previous_size: u8, shuffle: impl Shuffle) {
-        self.elements(
+    pub fn write_to(&self, ring: &mut Appender, previous_size: u8) {
+        self.for_each_element(
             previous_size,
             #[inline(always)]
             |element| ring.push(element),
         );
         if let Payload::Inline(data) = self.payload {
-            data.write_to(ring, shuffle);
+            data.write_to(ring);
         }
     }
 
     /// Gives `store` each element in order, apart from inline data.
     #[inline(always)]
-    fn elements(&self, previous_size: u8, mut store: impl FnMut(Element)) {
+    pub fn for_each_element(&self, previous_size: u8, mut store: impl FnMut(Element)) {
         let Operation { opcode, remote, imm_or_inv_rkey, compare, swap_or_add } = self.operation;
-        let has_data = matches!(self.payload, Payload::Inline(data) if data.bytes() > 0);
-        let kind = RdmaSqWqeFlags::default().with_inline_flg(has_data);
+        let kind = RdmaSqWqeFlags::default().with_inline_flg(self.is_inline() && self.length > 0);
         store(transmute!(RdmaSqCommonWqe {
             inv_key_or_imm_data: imm_or_inv_rkey.into(),
             length: self.message_length().into(),
             xrc_srq: self.remote_srq.into(),
             req_type: self.opcodes().0,
-            flags: RdmaSqWqeFlags::from_bits(self.flags.bits() | kind.bits()),
+            flags: RdmaSqWqeFlags::from_bits(self.flags().bits() | kind.bits()),
             wqe_size: self.size(),
             prev_wqe_size: previous_size,
         }));
@@ -220,112 +206,55 @@ impl<'a> Wqe<'a> {
             }
         }
     }
-
-    /// Inline data goes by enhanced DPM, and SGEs by legacy DPM.
-    #[inline(always)]
-    pub fn burst(
-        &self,
-        doorbell: &mut Doorbell<RdmaPwmVal16Data>,
-        window: Window,
-        producer: RdmaPwmVal16Data,
-        previous_size: u8,
-        encoding: &Encoding,
-    ) {
-        doorbell.burst(
-            window,
-            producer,
-            #[inline(always)]
-            |burst| match self.payload {
-                Payload::Inline(data) => self.write_edpm(burst, producer, data, encoding),
-                Payload::Sges(_) => self.write_ldpm(burst, producer, previous_size),
-            },
-        );
-    }
-
-    /// The packet itself, from after its base transport header.
-    #[inline(always)]
-    fn write_edpm(
-        &self,
-        burst: &mut Burst,
-        producer: RdmaPwmVal16Data,
-        data: Inline,
-        encoding: &Encoding,
-    ) {
-        let Operation { opcode, remote, imm_or_inv_rkey, .. } = self.operation;
-        let (opcode, has_rdma_header, has_imm_header) = match opcode {
-            Opcode::Send => (RoceOpcode::SEND_ONLY, false, false),
-            Opcode::SendWithImm => (RoceOpcode::SEND_ONLY_WITH_IMM, false, true),
-            Opcode::SendWithInv => (RoceOpcode::SEND_ONLY_WITH_INV, false, true),
-            Opcode::Write => (RoceOpcode::RDMA_WRITE_ONLY, true, false),
-            Opcode::WriteWithImm => (RoceOpcode::RDMA_WRITE_ONLY_WITH_IMM, true, true),
-            // `new` refuses these inline data.
-            Opcode::Read | Opcode::CompareSwap | Opcode::FetchAdd => return,
-        };
-        let rdma_bytes = usize::from(has_rdma_header) * size_of::<EdpmRdmaHeader>();
-        let (bytes, words) = match has_imm_header {
-            false => (data.bytes(), data.words()),
-            true => {
-                let bytes = size_of::<EdpmImmHeader>() + data.bytes();
-                (bytes, bytes.div_ceil(WORD_BYTES))
-            }
-        };
-        let params = DbRoceDpmParams::default()
-            .with_opcode(opcode)
-            .with_size((1 + rdma_bytes / WORD_BYTES + words) as u32)
-            .with_wqe_size((rdma_bytes + bytes) as u32);
-        let from_flags = EDPM_FLAGS.get(usize::from(self.flags.bits() % 32)).copied();
-        let params =
-            params.bits() | from_flags.unwrap_or_default().bits() | encoding.edpm_params.bits();
-        let params = DbRoceDpmParams::from_bits(params);
-        burst.push(header(producer, params));
-
-        if has_rdma_header {
-            let [address, key_and_length] = transmute!(EdpmRdmaHeader {
-                remote_va: remote.address.into(),
-                remote_key: remote.rkey.into(),
-                dma_length: self.length.into(),
-            });
-            burst.push(address);
-            burst.push(key_and_length);
-        }
-        if !has_imm_header {
-            burst.extend(data.body());
-            data.last_word().inspect(|last| burst.push(last.to_le_bytes()));
-            return;
-        }
-        // The header takes half a word, so each word of data is split over two.
-        let header = EdpmImmHeader { imm_data_or_inv_r_key: imm_or_inv_rkey.into() };
-        let mut carried = u64::from(u32::from_le_bytes(transmute!(header)));
-        for word in data.body().iter().map(|word| u64::from_le_bytes(*word)) {
-            burst.push((carried | word << 32).to_le_bytes());
-            carried = word >> 32;
-        }
-        let last = data.last_word().unwrap_or(0);
-        burst.push((carried | last << 32).to_le_bytes());
-        if words > data.body().len() + 1 {
-            burst.push((last >> 32).to_le_bytes());
-        }
-    }
-
-    /// The WQE as it is in the ring, with each word reversed.
-    #[inline(always)]
-    fn write_ldpm(&self, burst: &mut Burst, producer: RdmaPwmVal16Data, previous_size: u8) {
-        let size = 1 + u32::from(self.size()) * (ELEMENT_BYTES / WORD_BYTES) as u32;
-        let params = DbRoceDpmParams::default().with_size(size).with_dpm_type(DbDpmType::LEGACY);
-        burst.push(header(producer, params));
-        self.elements(
-            previous_size,
-            #[inline(always)]
-            |element| {
-                let [low, high] = words(element);
-                burst.push(low.swap_bytes().to_ne_bytes());
-                burst.push(high.swap_bytes().to_ne_bytes());
-            },
-        );
-    }
 }
 
-#[inline(always)]
-fn header(producer: RdmaPwmVal16Data, params: DbRoceDpmParams) -> [u8; WORD_BYTES] {
-    transmute!(DbRoceDpmData { icid: producer.icid, prod_val: producer.value, params })
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::example::{CAPS, inline_send};
+    use crate::queue::request::Remote;
+
+    const BUFFER: ibv_sge = ibv_sge { addr: 0x7f00_0000_1000, length: 4096, lkey: 0x500 };
+
+    fn with_sges(opcode: Opcode, sges: &[ibv_sge]) -> Request<'_> {
+        let remote = Remote { address: 0x2000, rkey: 0x900 };
+        let operation = Operation { opcode, remote, ..Operation::default() };
+        Request { operation, payload: Payload::Sges(sges), ..inline_send(1, b"") }
+    }
+
+    fn check(request: Request) -> Result<Wqe, Refusal> {
+        Wqe::new(request, &Encoding::new(CAPS))
+    }
+
+    #[test]
+    fn a_write_is_a_header_the_peers_memory_and_an_sge() {
+        let mut elements = Vec::new();
+        let wqe = check(with_sges(Opcode::Write, &[BUFFER])).unwrap();
+        wqe.for_each_element(5, |element| elements.push(element));
+
+        let [header, remote, sge] = elements[..] else { panic!("three elements") };
+        let header: RdmaSqCommonWqe = transmute!(header);
+        assert_eq!((header.req_type, header.length.get()), (RdmaSqReqType::RDMA_WR, 4096));
+        assert_eq!((header.wqe_size, header.prev_wqe_size), (3, 5));
+        let remote: RdmaSqRdmaWqe2nd = transmute!(remote);
+        assert_eq!((remote.remote_va.get(), remote.r_key.get()), (0x2000, 0x900));
+        let sge: RdmaSqSge = transmute!(sge);
+        assert_eq!((sge.addr.get(), sge.l_key.get()), (BUFFER.addr, BUFFER.lkey));
+    }
+
+    #[test]
+    fn inline_data_takes_an_element_for_each_16_bytes() {
+        let size = |bytes| check(inline_send(1, &vec![0; bytes])).unwrap().size();
+        assert_eq!([0, 1, 16, 17, 256].map(size), [2, 3, 3, 4, 18]);
+    }
+
+    #[test]
+    fn a_request_that_the_nic_could_not_take_is_refused() {
+        let refusal = |request| check(request).err();
+        let huge = ibv_sge { length: 1 << 30, ..BUFFER };
+        assert_eq!(refusal(inline_send(1, &[0; 257])), Some(Refusal::InlineTooLong));
+        assert_eq!(refusal(with_sges(Opcode::Send, &[BUFFER; 5])), Some(Refusal::SgeCount));
+        assert_eq!(refusal(with_sges(Opcode::FetchAdd, &[])), Some(Refusal::AtomicSgeCount));
+        assert_eq!(check(with_sges(Opcode::Read, &[huge; 2])).err(), Some(Refusal::MessageTooLong));
+    }
 }

@@ -58,6 +58,7 @@ pub struct Context {
     /// Set for good once a region has an iova that is not its address. An SGE's address may then
     /// be one that only the NIC can translate, so the CPU must not read through it.
     pub has_translated_region: Shared<AtomicBool>,
+    pub inlines_all: bool,
     pub gids: GidCache,
 }
 
@@ -102,6 +103,7 @@ impl Context {
             max_cqe: kernel.max_cqes.min(MAX_CQ_DEPTH),
             max_inline: if iwarp { MAX_INLINE_IWARP } else { MAX_INLINE_ROCE } as u16,
             has_translated_region: Shared::new(AtomicBool::new(false))?,
+            inlines_all: settings.inlines_all,
             gids: GidCache::default(),
         })
     }

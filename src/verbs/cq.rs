@@ -15,11 +15,11 @@ pub(super) use self::rings::ring_header;
 use self::rings::{create_ring, destroy_added_rings};
 use super::context::{Context, OpenContext};
 use super::domain::Pd;
+use super::extended_poll;
 use super::object::{Blank, Object, Owned};
 use super::outcome::{
     NULL_ARGUMENT, UNKNOWN_MASK, contain, created, only_known, status, status_of,
 };
-use super::poll;
 use super::queues::{Cq, RingSettings};
 use crate::counts::tally::Tally;
 use crate::growth::Rings;
@@ -98,7 +98,7 @@ unsafe fn create(
     blank.header().context = context.raw();
     (blank.header().handle, blank.header().cqe) =
         (rings.first.handle, rings.first.queue.depth() as c_int);
-    poll::install(blank.header());
+    extended_poll::install(blank.header());
     let cq = Cq::new(rings, settings, domain.map(|pd| pd.0.clone()));
     cq.spare_memory.absorb(spare_memory);
     Ok(blank.finish(cq))

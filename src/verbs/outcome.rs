@@ -7,7 +7,7 @@ use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::os::cancellation;
-use crate::os::error::{Error, Result, require};
+use crate::os::error::{Error, Refusal, Result, require};
 use crate::os::log::{self, Level};
 
 pub const UNKNOWN_MASK: &str = "unsupported comp_mask bits";
@@ -24,6 +24,15 @@ pub fn refused(verb: &str, error: Error) -> c_int {
     log::write(Level::Error, format_args!("{verb}: {error}"));
     set_errno(error.errno);
     error.errno
+}
+
+/// The same. Being `extern "C"` tells the compiler that it never unwinds, so the data path needs no
+/// code for unwinding. With such code, a thread that was cancelled there would abort the process.
+#[cold]
+#[inline(never)]
+#[allow(improper_ctypes_definitions)]
+pub extern "C" fn refused_on_data_path(verb: &str, refusal: Refusal) -> c_int {
+    refused(verb, refusal.into())
 }
 
 pub fn set_errno(errno: c_int) {

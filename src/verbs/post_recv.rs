@@ -1,50 +1,21 @@
 //! `ibv_post_recv` and `ibv_post_srq_recv`.
 
 use std::ffi::c_int;
-use std::{ptr, slice};
+
+use rdma_core_sys::verbs::ibv_sge;
 
 use super::object::Object;
 use super::queues::{Qp, Srq};
 use super::work_request::{BadWr, RecvWr};
-use crate::os::cpu::unlikely;
 use crate::os::error::Refusal;
-use crate::os::lock::{Guard, Lock};
-use crate::queue::pair::QueuePair;
-use crate::queue::receive::{Receives, StageReceive};
-
-/// A single receive with one SGE needs no loop and no call, and so no registers saved. A refusal
-/// changes nothing, so the general path can meet it again and report it.
-#[inline(always)]
-fn try_post_single(queue: &Lock<impl Receives>, wr: &RecvWr) -> bool {
-    if wr.next().is_some() {
-        return false;
-    }
-    let Some(sge) = wr.only_sge().copied() else { return false };
-    let Some(mut receiver) = queue.try_lock() else { return false };
-    if receiver.staging().stage(wr.wr_id(), &[sge]).is_err() {
-        return false;
-    }
-    receiver.post_staged();
-    true
-}
+use crate::os::lock::{Guard, Lock, Patience};
+use crate::queue::receive::Receives;
 
 pub extern "C" fn post_recv(qp: Object<Qp>, wr: Option<&RecvWr>, bad: BadWr<RecvWr>) -> c_int {
     let Some(wr) = wr else { return bad.accept() };
-    if let Ok(QueuePair { receive: Some(receiver), .. }) = qp.pair()
-        && try_post_single(receiver, wr)
-    {
-        return bad.accept();
-    }
-    post_to_qp(qp, wr, bad)
-}
-
-#[inline(never)]
-extern "C" fn post_to_qp(qp: Object<Qp>, wr: &RecvWr, bad: BadWr<RecvWr>) -> c_int {
-    const VERB: &str = "ibv_post_recv";
-    match qp.pair().ok().and_then(|pair| pair.receive.as_ref()).map(Lock::lock) {
-        None => bad.refuse_at(VERB, wr, Refusal::NoQueue),
-        Some(receiver) if receiver.rings_for_each() => post_list(VERB, receiver, true, wr, bad),
-        Some(receiver) => post_list(VERB, receiver, false, wr, bad),
+    match qp.pair().ok().and_then(|pair| pair.receive.as_ref()) {
+        Some(queue) => lock_and_post(queue, wr, bad),
+        None => bad.report_as("ibv_post_recv", wr, Err(Refusal::NoQueue)),
     }
 }
 
@@ -53,55 +24,72 @@ pub extern "C" fn post_srq_recv(
     wr: Option<&RecvWr>,
     bad: BadWr<RecvWr>,
 ) -> c_int {
-    match wr {
-        Some(wr) if !try_post_single(&srq.queue.receiver, wr) => post_to_srq(srq, wr, bad),
-        _ => bad.accept(),
-    }
+    let Some(wr) = wr else { return bad.accept() };
+    lock_and_post(&srq.queue.poster, wr, bad)
 }
 
-#[inline(never)]
-extern "C" fn post_to_srq(srq: Object<Srq>, wr: &RecvWr, bad: BadWr<RecvWr>) -> c_int {
-    post_list("ibv_post_srq_recv", srq.queue.receiver.lock(), false, wr, bad)
+/// The usual call has one receive with one SGE, and finds the lock free. For that one, the compiler
+/// drops both loops and saves no register.
+#[inline(always)]
+fn lock_and_post(queue: &Lock<impl Receives>, wr: &RecvWr, bad: BadWr<RecvWr>) -> c_int {
+    if let (None, Ok(sges @ [_])) = (wr.next(), wr.sges())
+        && let Some(queue) = queue.try_lock()
+    {
+        return post_one(queue, wr, bad, sges);
+    }
+    lock_and_post_list(queue, wr, bad)
 }
 
 #[inline(always)]
-fn post_list(
-    verb: &str,
-    mut receiver: Guard<impl Receives>,
-    one_by_one: bool,
+fn post_one<Queue: Receives>(
+    mut queue: Guard<Queue>,
+    wr: &RecvWr,
+    bad: BadWr<RecvWr>,
+    sges: &[ibv_sge],
+) -> c_int {
+    let outcome = queue.stage(wr.wr_id(), sges);
+    if outcome.is_ok() {
+        queue.post_staged();
+    }
+    drop(queue);
+    bad.report_as(Queue::VERB, wr, outcome)
+}
+
+/// The receives before one that is refused are posted.
+#[inline(never)]
+extern "C" fn lock_and_post_list<Queue: Receives>(
+    queue: &Lock<Queue>,
     head: &RecvWr,
     bad: BadWr<RecvWr>,
 ) -> c_int {
-    let (mut next, mut refused) = (Some(head), None);
-    while let Some(first) = next {
-        let mut staging = receiver.staging();
-        while let Some(wr) = next.take() {
-            match stage(&mut staging, wr) {
-                Ok(()) => next = wr.next(),
-                Err(refusal) => refused = Some((wr, refusal)),
-            }
-            if one_by_one {
-                break;
-            }
-        }
-        drop(staging);
-        if !refused.is_some_and(|(wr, _)| ptr::eq(wr, first)) {
-            receiver.post_staged();
-        }
-    }
-    drop(receiver);
-    match refused {
-        None => bad.accept(),
-        Some((wr, refusal)) => bad.refuse_at(verb, wr, refusal),
-    }
+    let (last, outcome) = match queue.lock(Patience::Endless) {
+        Ok(mut queue) => post_list(&mut *queue, head),
+        Err(stuck) => (head, Err(stuck.into())),
+    };
+    bad.report_as(Queue::VERB, last, outcome)
 }
 
+/// Returns the last receive that it tried.
 #[inline(always)]
-fn stage(staging: &mut impl StageReceive, wr: &RecvWr) -> Result<(), Refusal> {
-    if let Some(sge) = wr.only_sge() {
-        // The usual case, with the loop over the SGEs folded away.
-        return staging.stage(wr.wr_id(), slice::from_ref(sge));
+fn post_list<'a>(queue: &mut impl Receives, head: &'a RecvWr) -> (&'a RecvWr, Result<(), Refusal>) {
+    let (mut wr, one_by_one) = (head, queue.posts_one_by_one());
+    let outcome = loop {
+        // The arms are alike on purpose: in the first, the compiler knows the number of SGEs.
+        let staged = match wr.sges() {
+            Ok(sges @ [_]) => queue.stage(wr.wr_id(), sges),
+            Ok(sges) => queue.stage(wr.wr_id(), sges),
+            Err(refusal) => Err(refusal),
+        };
+        if staged.is_ok() && one_by_one {
+            queue.post_staged();
+        }
+        match wr.next() {
+            Some(next) if staged.is_ok() => wr = next,
+            _ => break staged,
+        }
+    };
+    if !one_by_one && (outcome.is_ok() || !std::ptr::eq(wr, head)) {
+        queue.post_staged();
     }
-    unlikely();
-    staging.stage(wr.wr_id(), wr.sges()?)
+    (wr, outcome)
 }

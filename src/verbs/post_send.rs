@@ -1,176 +1,265 @@
-//! `ibv_post_send`. [`variants`](super::variants) compiles these for each CPU and common shape.
+//! `ibv_post_send`. It takes the lock, reads the program's request, and calls [`SendQueue::post`].
+//!
+//! That function is compiled many times over: for each opcode, and for each common size. In each
+//! copy those are constants, so its tests of them fold away and its loops unroll. The copies differ
+//! in nothing else.
+//!
+//! Each step here ends by handing the lock to the next, which the compiler turns into a jump. So
+//! only the last step has to save any registers.
+
+#![allow(improper_ctypes_definitions)]
 
 use std::ffi::c_int;
-use std::mem::MaybeUninit;
 
-use qedr_hsi::MAX_INLINE_ROCE;
+use qedr_hsi::MAX_SGES;
 use rdma_core_sys::verbs::*;
 
+use super::inline_data::{Buffer, Data, InlineAll};
+use super::object::Object;
 use super::queues::Qp;
-use super::work_request::{BadWr, OnlySge, SendWr, Sges};
-use crate::hw::shuffle::Shuffle;
-use crate::os::cpu::prefetch;
+use super::work_request::{BadWr, SendWr};
 use crate::os::error::Refusal;
-use crate::queue::batch::gather;
-use crate::queue::inline::Inline;
-use crate::queue::request::{Payload, Request};
-use crate::queue::send::{Mark, Sender, Staging};
+use crate::os::lock::{Guard, Patience};
+use crate::queue::inline::{InlineData, WORD_BYTES};
+use crate::queue::list::ListStart;
+use crate::queue::request::{Payload, Request, refuse};
+use crate::queue::send::SendQueue;
 
-const VERB: &str = "ibv_post_send";
+type Locked<'a> = Guard<'a, SendQueue>;
 
-/// Where inline data from several SGEs is joined.
-type Scratch = MaybeUninit<[u8; MAX_INLINE_ROCE]>;
-
-/// The fields of a request that decide which of the others are read.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Shape {
-    pub opcode: ibv_wr_opcode,
-    pub is_inline: bool,
-}
-
-impl Shape {
-    #[inline(always)]
-    pub fn of(wr: &SendWr) -> Self {
-        Self { opcode: wr.opcode(), is_inline: wr.is_inline() }
+pub extern "C" fn post_send(qp: Object<Qp>, wr: Option<&SendWr>, bad: BadWr<SendWr>) -> c_int {
+    let Some(wr) = wr else { return bad.accept() };
+    match qp.body().pair().ok().and_then(|pair| pair.send.try_lock()) {
+        Some(queue) => post(queue, wr, bad, &qp.body().inline_all),
+        None => wait_and_post(qp, wr, bad),
     }
 }
 
-/// Posts a list of one, which has this shape, if that needs no call. Unless it is 0, `words` is the
-/// size of the inline data. False if it did nothing.
+#[cold]
+#[inline(never)]
+extern "C" fn wait_and_post(qp: Object<Qp>, wr: &SendWr, bad: BadWr<SendWr>) -> c_int {
+    match qp.pair().and_then(|pair| Ok(pair.send.lock(Patience::Endless)?)) {
+        Ok(queue) => post(queue, wr, bad, &qp.inline_all),
+        Err(refusal) => bad.report(wr, Err(refusal)),
+    }
+}
+
+/// Posts a request, or a list of them.
 #[inline(always)]
-pub fn try_post_single(
-    qp: &Qp,
-    wr: &SendWr,
-    (shape, words): (Shape, usize),
-    sge: OnlySge,
-    shuffle: impl Shuffle,
-) -> bool {
-    let Ok(pair) = qp.pair() else { return false };
-    // Among many QPs these are cache misses, which the lock's atomic instruction would hold up.
-    (1..=2).for_each(|line| prefetch(std::ptr::from_ref(qp).wrapping_byte_add(64 * line)));
-    let mut scratch = Scratch::uninit();
-    let Ok((request, mut payload)) = parse(wr, shape, Ok(sge.list()), &mut scratch) else {
-        return false;
-    };
-    if let (Payload::Inline(data), 1..) = (&mut payload, words) {
-        let Some(sized) = data.of_words(words) else { return false };
-        *data = sized;
+pub fn post(queue: Locked, wr: &SendWr, bad: BadWr<SendWr>, all: &Option<InlineAll>) -> c_int {
+    if wr.next().is_some() {
+        return post_list(queue, wr, bad, all);
     }
-    let Some(mut poster) = pair.send.try_lock() else { return false };
-    poster.sender.post_single::<false>(&request, payload, shuffle) == Ok(true)
-}
-
-/// Posts a list of one, which has this shape and these SGEs.
-#[inline(always)]
-pub fn lock_and_post_single(
-    qp: &Qp,
-    (wr, shape, sges): (&SendWr, Shape, Result<Sges, Refusal>),
-    bad: BadWr<SendWr>,
-    shuffle: impl Shuffle,
-) -> c_int {
-    match lock_and_post(qp, (wr, shape, sges), shuffle) {
-        Ok(()) => bad.accept(),
-        Err(refusal) => bad.refuse_at(VERB, wr, refusal),
+    // The usual request has one SGE. Its inline data needs no joining, and so no stack.
+    match wr.has_one_sge() && all.is_none() {
+        true => post_one(queue, wr, bad, wr.data(&None, None)),
+        false => join_and_post_one(queue, wr, bad, all),
     }
-}
-
-#[inline(always)]
-fn lock_and_post(
-    qp: &Qp,
-    (wr, shape, sges): (&SendWr, Shape, Result<Sges, Refusal>),
-    shuffle: impl Shuffle,
-) -> Result<(), Refusal> {
-    let (mut poster, mut scratch) = (qp.pair()?.send.lock(), Scratch::uninit());
-    let (request, payload) = parse(wr, shape, sges, &mut scratch)?;
-    poster.sender.post_single::<true>(&request, payload, shuffle).map(drop)
-}
-
-/// `stage_some` stages at least the request that it is given, and moves on to the next.
-#[inline(always)]
-pub fn post_list<'a>(
-    qp: &Qp,
-    head: &'a SendWr,
-    bad: BadWr<SendWr>,
-    stage_some: impl Fn(&mut Staging, &'a SendWr) -> Staged<'a>,
-) -> c_int {
-    let mut poster = match qp.pair().map(|pair| pair.send.lock()) {
-        Ok(poster) => poster,
-        Err(refusal) => return bad.refuse_at(VERB, head, refusal),
-    };
-    let sender = &mut poster.sender;
-    let start = sender.is_idle().then(|| sender.mark());
-    let (mut staging, mut staged) = (sender.staging(), Ok(Some(head)));
-    while let Ok(Some(wr)) = staged {
-        staged = stage_some(&mut staging, wr);
-    }
-    drop(staging);
-    match start {
-        Some(start) => post_with_head(sender, start, head),
-        None => sender.post_staged(),
-    }
-    drop(poster);
-    match staged {
-        Ok(_) => bad.accept(),
-        Err((wr, refusal)) => bad.refuse_at(VERB, wr, refusal),
-    }
-}
-
-/// The next request of the list, or the one that was refused.
-pub type Staged<'a> = Result<Option<&'a SendWr>, (&'a SendWr, Refusal)>;
-
-#[inline(always)]
-pub fn stage_one<'a>(
-    staging: &mut Staging,
-    (wr, shape, sges): (&'a SendWr, Shape, Result<Sges, Refusal>),
-    shuffle: impl Shuffle,
-) -> Staged<'a> {
-    let mut scratch = Scratch::uninit();
-    let (request, payload) = parse(wr, shape, sges, &mut scratch).map_err(|why| (wr, why))?;
-    staging.stage(&request, payload, shuffle).map_err(|why| (wr, why))?;
-    Ok(wr.next())
-}
-
-/// Stages requests for as long as they have this shape and one SGE.
-#[inline(always)]
-pub fn stage_run<'a>(
-    staging: &mut Staging,
-    mut wr: &'a SendWr,
-    shape: Shape,
-    shuffle: impl Shuffle,
-) -> Staged<'a> {
-    while let Some(sge) = wr.only_sge().filter(|_| Shape::of(wr) == shape) {
-        let Some(next) = stage_one(staging, (wr, shape, Ok(sge.list())), shuffle)? else {
-            return Ok(None);
-        };
-        wr = next;
-    }
-    Ok(Some(wr))
 }
 
 #[inline(never)]
-fn post_with_head(sender: &mut Sender, start: Mark, head: &SendWr) {
-    match parse(head, Shape::of(head), head.sges(), &mut Scratch::uninit()) {
-        Ok((request, payload)) => sender.post_with_head(start, &request, payload),
-        Err(_) => sender.post_staged(),
+extern "C" fn join_and_post_one(
+    queue: Locked,
+    wr: &SendWr,
+    bad: BadWr<SendWr>,
+    all: &Option<InlineAll>,
+) -> c_int {
+    post_one(queue, wr, bad, wr.data(all, Some(&mut Buffer::uninit())))
+}
+
+/// Gives a lone request to the copy of [`SendQueue::post`] that was compiled for it.
+#[inline(always)]
+fn post_one(queue: Locked, wr: &SendWr, bad: BadWr<SendWr>, data: Result<Data, Refusal>) -> c_int {
+    let refusal = match (COPIES.get(wr.opcode() as usize), data) {
+        (Some(Copies { by_sges: copies @ [any, ..], .. }), Ok(Data::Sges(sges))) => {
+            return copies.get(sges.len()).unwrap_or(any)(queue, wr, bad, sges);
+        }
+        (Some(Copies { by_words: copies @ [any, ..], .. }), Ok(Data::Inline(data))) => {
+            let words = (data.len().wrapping_sub(1) / WORD_BYTES).wrapping_add(1);
+            return copies.get(words).unwrap_or(any)(queue, wr, bad, data);
+        }
+        (None, _) => Refusal::UnknownOpcode,
+        (_, Err(refusal)) => refusal,
+    };
+    drop(queue);
+    bad.report(wr, refuse(refusal))
+}
+
+type Post<Item> = extern "C" fn(Locked, &SendWr, BadWr<SendWr>, &[Item]) -> c_int;
+
+/// In place of a size: the copy for any that has none of its own.
+const ANY: usize = 0;
+
+/// The copies for one opcode.
+#[repr(align(128))]
+struct Copies {
+    by_sges: [Post<ibv_sge>; MAX_SGES + 1],
+    /// By the 8-byte words of inline data.
+    by_words: [Post<u8>; 9],
+}
+
+/// By the number of the opcode. The copies for an opcode that the NIC lacks only refuse.
+static COPIES: [Copies; 10] = [
+    copies::<IBV_WR_RDMA_WRITE>(),
+    copies::<IBV_WR_RDMA_WRITE_WITH_IMM>(),
+    copies::<IBV_WR_SEND>(),
+    copies::<IBV_WR_SEND_WITH_IMM>(),
+    copies::<IBV_WR_RDMA_READ>(),
+    copies::<IBV_WR_ATOMIC_CMP_AND_SWP>(),
+    copies::<IBV_WR_ATOMIC_FETCH_AND_ADD>(),
+    copies::<IBV_WR_LOCAL_INV>(),
+    copies::<IBV_WR_BIND_MW>(),
+    copies::<IBV_WR_SEND_WITH_INV>(),
+];
+
+const fn copies<const OPCODE: ibv_wr_opcode>() -> Copies {
+    Copies {
+        by_sges: [
+            post_sges::<OPCODE, ANY>,
+            post_sges::<OPCODE, 1>,
+            post_sges::<OPCODE, 2>,
+            post_sges::<OPCODE, 3>,
+            post_sges::<OPCODE, 4>,
+        ],
+        by_words: [
+            post_inline::<OPCODE, ANY>,
+            post_inline::<OPCODE, 1>,
+            post_inline::<OPCODE, 2>,
+            post_inline::<OPCODE, 3>,
+            post_inline::<OPCODE, 4>,
+            post_inline::<OPCODE, 5>,
+            post_inline::<OPCODE, 6>,
+            post_inline::<OPCODE, 7>,
+            post_inline::<OPCODE, 8>,
+        ],
     }
 }
 
-#[inline(always)]
-fn parse<'a>(
+/// The test never fails. It is what lets the compiler take the opcode and the size for constants.
+extern "C" fn post_sges<const OPCODE: ibv_wr_opcode, const SGES: usize>(
+    queue: Locked,
     wr: &SendWr,
-    shape: Shape,
-    sges: Result<Sges<'a>, Refusal>,
-    scratch: &'a mut Scratch,
-) -> Result<(Request, Payload<'a>), Refusal> {
-    let (request, sges) = (wr.request(shape.opcode)?, sges?);
-    if !shape.is_inline || !request.operation.opcode().takes_inline_data() {
-        return Ok((request, Payload::Sges(sges.all())));
-    }
-    // SAFETY: the shape is the request's own, so it is flagged inline, and the opcode takes that.
-    let mut pieces = unsafe { sges.inline_pieces(MAX_INLINE_ROCE) };
-    let data = match sges.all() {
-        [_] => pieces.next().unwrap_or(Ok(&[]))?,
-        _ => gather(scratch.write([0; MAX_INLINE_ROCE]), pieces)?,
+    bad: BadWr<SendWr>,
+    sges: &[ibv_sge],
+) -> c_int {
+    let is_for_it = wr.opcode() == OPCODE && (SGES == ANY || sges.len() == SGES);
+    post_and_unlock(queue, wr, bad, is_for_it.then_some(Payload::Sges(sges)))
+}
+
+/// As [`post_sges`].
+extern "C" fn post_inline<const OPCODE: ibv_wr_opcode, const WORDS: usize>(
+    queue: Locked,
+    wr: &SendWr,
+    bad: BadWr<SendWr>,
+    data: &[u8],
+) -> c_int {
+    let data = InlineData::new(data);
+    let data = if WORDS == ANY { Some(data) } else { data.of_words(WORDS) };
+    post_and_unlock(queue, wr, bad, data.filter(|_| wr.opcode() == OPCODE).map(Payload::Inline))
+}
+
+#[inline(always)]
+fn post_and_unlock(
+    mut queue: Locked,
+    wr: &SendWr,
+    bad: BadWr<SendWr>,
+    payload: Option<Payload>,
+) -> c_int {
+    let request = payload.map_or(Err(Refusal::UnknownOpcode), |payload| wr.request(payload));
+    queue.prefetch();
+    let outcome = match request {
+        Ok(request) => queue.post(request),
+        Err(refusal) => refuse(refusal),
     };
-    Ok((request, Payload::Inline(Inline::new(data))))
+    drop(queue);
+    bad.report(wr, outcome)
+}
+
+/// The requests before one that is refused are posted.
+#[inline(never)]
+extern "C" fn post_list(
+    mut queue: Locked,
+    head: &SendWr,
+    bad: BadWr<SendWr>,
+    all: &Option<InlineAll>,
+) -> c_int {
+    let start = queue.start_list();
+    let (last, outcome) = stage_list(&mut queue, head, all);
+    post_staged(&mut queue, start, head, all);
+    drop(queue);
+    bad.report(last, outcome)
+}
+
+/// Stages the list that starts at `wr`, until a request is refused. Returns the last that it tried.
+#[inline(never)]
+pub fn stage_list<'a>(
+    queue: &mut SendQueue,
+    mut wr: &'a SendWr,
+    all: &Option<InlineAll>,
+) -> (&'a SendWr, Result<(), Refusal>) {
+    loop {
+        let outcome = with_request(
+            wr,
+            all,
+            #[inline(always)]
+            |request| queue.stage(request),
+        );
+        match wr.next() {
+            Some(next) if outcome.is_ok() => wr = next,
+            _ => return (wr, outcome),
+        }
+    }
+}
+
+/// Posts what was staged after `start`, of which `head` is the first.
+#[inline(always)]
+pub fn post_staged(
+    queue: &mut SendQueue,
+    start: ListStart,
+    head: &SendWr,
+    all: &Option<InlineAll>,
+) {
+    queue.post_list(start, |queue| burst_head(queue, &start, head, all));
+}
+
+#[inline(never)]
+fn burst_head(
+    queue: &mut SendQueue,
+    start: &ListStart,
+    head: &SendWr,
+    all: &Option<InlineAll>,
+) -> bool {
+    let outcome = with_request(
+        head,
+        all,
+        #[inline(always)]
+        |head| Ok(queue.burst_head(*start, head)),
+    );
+    outcome == Ok(true)
+}
+
+/// Gives `work` a request of a list. The arms are alike on purpose: in each of the first two, the
+/// compiler knows the opcode and the number of SGEs.
+#[inline(always)]
+fn with_request<R>(
+    wr: &SendWr,
+    all: &Option<InlineAll>,
+    work: impl FnOnce(Request) -> Result<R, Refusal>,
+) -> Result<R, Refusal> {
+    #[inline(always)]
+    fn read<R>(
+        wr: &SendWr,
+        all: &Option<InlineAll>,
+        work: impl FnOnce(Request) -> Result<R, Refusal>,
+    ) -> Result<R, Refusal> {
+        match wr.data(all, Some(&mut Buffer::uninit()))? {
+            Data::Sges(sges) => work(wr.request(Payload::Sges(sges))?),
+            Data::Inline(data) => work(wr.request(Payload::Inline(InlineData::new(data)))?),
+        }
+    }
+    match wr.opcode() {
+        IBV_WR_RDMA_WRITE if wr.has_one_sge() => read(wr, all, work),
+        IBV_WR_SEND if wr.has_one_sge() => read(wr, all, work),
+        _ => read(wr, all, work),
+    }
 }

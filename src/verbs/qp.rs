@@ -26,7 +26,7 @@ use super::context::OpenContext;
 use super::object::{Object, Owned};
 use super::outcome::{NULL_ARGUMENT, contain, status, status_of};
 use super::qp_state::QpState;
-use super::queues::Qp;
+use super::queues::{Qp, Queues};
 use crate::kernel::qp::KernelQp;
 use crate::os::error::Result;
 use crate::os::mutex::lock;
@@ -174,10 +174,10 @@ fn destroy(owned: Owned<Qp>) -> Result<()> {
 
         // 3. Take its CQEs out of its CQs, and free its rings. A forked child leaves these alone:
         //    its CQs are stale copies, whose locks may belong to threads that it does not have.
-        if is_inherited {
-            mem::forget(queues)
-        } else {
-            drop(queues)
+        match queues {
+            Queues::Pair(pair) if is_inherited => mem::forget(pair),
+            Queues::Pair(pair) => pair.destroy(),
+            Queues::None => {}
         }
 
         // 4. Give back its room in the CQs, and let its parent domain be freed.

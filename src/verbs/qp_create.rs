@@ -12,23 +12,23 @@ use rdma_core_sys::kernel::*;
 use rdma_core_sys::provider::{self, Command, QP_IS_EXTENDED, Response};
 use rdma_core_sys::verbs::*;
 
+use super::batch::Batch;
 use super::context::{Context, OpenContext};
 use super::cq::ring_header;
 use super::domain::{Pd, Xrcd};
+use super::inline_data::InlineAll;
 use super::object::{Blank, Object};
 use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, created, only_known};
 use super::qp_state::QpState;
 use super::queues::{Cq, Qp, Queues, Srq};
-use super::variants;
 use crate::counts::tally::Tally;
 use crate::growth::{Demand, Seat};
 use crate::hw::doorbell::Register;
-use crate::hw::ring::Ring;
-use crate::hw::shuffle::Vector;
+use crate::hw::work_ring::WorkRing;
 use crate::kernel::qp::KernelQp;
 use crate::kernel::{command, library};
 use crate::os::error::{Error, Result, require};
-use crate::queue::pair::{Bindings, Modification, QueuePair, ReceiveSource};
+use crate::queue::pair::{Bindings, QueuePair, ReceiveSource};
 use crate::queue::receive::ReceiveSetup;
 use crate::queue::send::{SendCaps, SendSetup};
 use crate::workarounds::xrc_target::XrcTarget;
@@ -133,7 +133,7 @@ unsafe fn create(
                 || command!(ibv_cmd_create_qp_ex(raw, blank.raw_header(), &mut wanted; command, response)),
             )?
         };
-        return Ok(without_queues(blank, state));
+        return Ok(blank.finish(Qp::new(Queues::None, state)));
     }
     let offered = BASIC_OPS | ATOMIC_OPS | if context.iwarp { 0 } else { IMMEDIATE_OPS };
     only_known(send_ops.unwrap_or(0), offered, "an opcode that this device lacks")?;
@@ -181,7 +181,7 @@ unsafe fn create(
     match qp {
         Ok(qp) => {
             *granted = qp.capacity;
-            variants::install_batch(&mut blank.header().public, Vector::detect());
+            super::batch::install(&mut blank.header().public);
             Ok(blank.finish(Qp { state: state.locked(), ..qp }))
         }
         // SAFETY: the kernel has just filled the header.
@@ -217,10 +217,10 @@ fn capacity(context: &Context, wanted: &ibv_qp_cap, has_rq: bool) -> Result<ibv_
 
 /// As long as the stock provider's, unless the firmware would refuse that. An iWARP WQE is shorter
 /// than a RoCE one, so even the deepest queue then fits.
-fn send_ring(context: &Context, depth: u16) -> Result<Ring> {
+fn send_ring(context: &Context, depth: u16) -> Result<WorkRing> {
     let fits = usize::from(depth) * MAX_SQ_WQE_ELEMENTS * ELEMENT_BYTES <= IWARP_SQ_BYTES;
     let largest_wqe = 2 + usize::from(context.max_inline) / ELEMENT_BYTES;
-    Ring::new(depth, if fits { MAX_SQ_WQE_ELEMENTS } else { largest_wqe })
+    WorkRing::new(depth, if fits { MAX_SQ_WQE_ELEMENTS } else { largest_wqe })
 }
 
 /// What has to exist before the kernel creates the QP.
@@ -231,8 +231,8 @@ struct Plan<'a> {
     bindings: Bindings,
     /// In the send CQ, and in the receive CQ.
     seats: (Seat, Option<Seat>),
-    send_ring: Ring,
-    receive_ring: Option<Ring>,
+    send_ring: WorkRing,
+    receive_ring: Option<WorkRing>,
 }
 
 impl Plan<'_> {
@@ -250,7 +250,7 @@ impl Plan<'_> {
         };
         let has_rq = receives && !has_srq;
         let capacity = capacity(&context, &wanted.cap, has_rq)?;
-        let receive_ring = has_rq.then(|| Ring::new(capacity.max_recv_wr as u16, MAX_SGES));
+        let receive_ring = has_rq.then(|| WorkRing::new(capacity.max_recv_wr as u16, MAX_SGES));
         let receives =
             srq.map_or(Demand::Own(capacity.max_recv_wr), |srq| Demand::of_srq(&srq.queue));
         let send_seat = send_cq.rings.seat(Demand::Own(capacity.max_send_wr))?;
@@ -267,7 +267,7 @@ impl Plan<'_> {
     }
 
     fn request(&self) -> qedr_create_qp_ureq {
-        let extent = |ring: &Ring| (ring.pages().address(), ring.pages().bytes() as u64);
+        let extent = |ring: &WorkRing| (ring.pages().address(), ring.pages().bytes() as u64);
         let (sq_addr, sq_len) = extent(&self.send_ring);
         let (rq_addr, rq_len) = self.receive_ring.as_ref().map_or((0, 0), extent);
         let handle = self.bindings.handle();
@@ -309,36 +309,29 @@ impl Plan<'_> {
             (None, Some(srq)) => ReceiveSource::Srq(&srq.body().queue),
             (None, None) => ReceiveSource::None,
         };
+        let batch = is_extended.then(Batch::new).transpose()?;
         let pair = QueuePair::new(self.bindings, qp_num, send, source, domain.lock_mode())?;
         if context.iwarp {
             // We cannot follow an iWARP QP's state, so its queues are always open.
-            pair.modify(Modification { state: Some(IBV_QPS_RTS), is_loopback: None }, || Ok(()))?;
+            if let Err(error) = pair.restart().and_then(|()| pair.open_sends()) {
+                pair.destroy();
+                return Err(error);
+            }
         }
         Ok(Qp {
-            queues: Queues::Pair(pair),
+            // SAFETY: the user has set the variable, and the flag is this context's.
+            inline_all: context.inlines_all.then(|| unsafe {
+                InlineAll::new(context.has_translated_region.clone(), context.max_inline)
+            }),
+            batch,
             capacity,
             sq_sig_all: caps.sq_sig_all,
-            // The caller puts the real one here.
-            state: QpState::Iwarp.locked(),
-            is_draining: false.into(),
             seats: [Some(self.seats.0), self.seats.1],
             domain: self.pd.keep_if_parent(),
+            // The caller puts in the real state.
+            ..Qp::new(Queues::Pair(pair), QpState::Iwarp)
         })
     }
-}
-
-fn without_queues(mut blank: Blank<Qp>, state: QpState) -> *mut ibv_qp {
-    variants::install_batch(&mut blank.header().public, None);
-    let capacity = ibv_qp_cap::default();
-    blank.finish(Qp {
-        queues: Queues::None,
-        capacity,
-        sq_sig_all: false,
-        state: state.locked(),
-        is_draining: false.into(),
-        seats: [None, None],
-        domain: None,
-    })
 }
 
 /// # Safety
@@ -358,6 +351,6 @@ pub unsafe extern "C" fn open_qp(
             Object::<Xrcd>::named(wanted.xrcd, raw)?;
             command!(ibv_cmd_open_qp(raw, blank.raw_header(), size, wanted; command, response))?;
         }
-        Ok(without_queues(blank, QpState::XrcTarget(XrcTarget::opened())))
+        Ok(blank.finish(Qp::new(Queues::None, QpState::XrcTarget(XrcTarget::opened()))))
     })
 }

@@ -7,9 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use rdma_core_sys::provider;
 use rdma_core_sys::verbs::{ibv_comp_channel, ibv_cq, ibv_cq_ex, ibv_qp, ibv_qp_cap, ibv_srq};
 
+use super::batch::Batch;
 use super::domain::Domain;
+use super::extended_poll::Current;
+use super::inline_data::InlineAll;
 use super::object::Body;
-use super::poll::Current;
 use super::qp_state::QpState;
 use crate::growth::{Rings, Seat};
 use crate::os::error::Refusal;
@@ -69,6 +71,9 @@ pub enum Queues {
 
 #[repr(C, align(64))]
 pub struct Qp {
+    pub inline_all: Option<InlineAll>,
+    /// Only an extended QP has one.
+    pub batch: Option<Batch>,
     pub queues: Queues,
     pub capacity: ibv_qp_cap,
     pub sq_sig_all: bool,
@@ -86,6 +91,21 @@ unsafe impl Body for Qp {
 }
 
 impl Qp {
+    /// With these queues and nothing else.
+    pub fn new(queues: Queues, state: QpState) -> Self {
+        Self {
+            inline_all: None,
+            batch: None,
+            queues,
+            capacity: ibv_qp_cap::default(),
+            sq_sig_all: false,
+            state: state.locked(),
+            is_draining: false.into(),
+            seats: [None, None],
+            domain: None,
+        }
+    }
+
     #[inline(always)]
     pub fn pair(&self) -> Result<&QueuePair, Refusal> {
         match &self.queues {

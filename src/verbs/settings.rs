@@ -37,6 +37,8 @@ pub struct Settings {
     pub doorbells: Doorbells,
     /// False with `QEDR_RS_DPM=off`.
     pub dpm: bool,
+    /// True with `QEDR_RS_INLINE=on`.
+    pub inlines_all: bool,
 }
 
 impl Settings {
@@ -44,6 +46,7 @@ impl Settings {
         Ok(Self {
             doorbells: switch(c"QEDR_RS_DOORBELLS", &DOORBELLS)?.unwrap_or_default(),
             dpm: switch(c"QEDR_RS_DPM", &ON_OR_OFF)?.unwrap_or(true),
+            inlines_all: switch(c"QEDR_RS_INLINE", &ON_OR_OFF)?.unwrap_or(false),
         })
     }
 }

@@ -74,14 +74,9 @@ fn create(
     require(is_possible, Error::invalid("max_wr is not from 1 to max_srq_wr"))?;
     require(attr.max_sge <= MAX_SGES as u32, Error::invalid("max_sge is over 4"))?;
     let mut queue = SharedReceiveQueue::new(attr.max_wr as u16, pd.0.lock_mode())?;
-    let driver = {
-        let receiver = queue.receiver.lock();
-        qedr_create_srq_ureq {
-            prod_pair_addr: receiver.producer_pages().address(),
-            srq_addr: receiver.ring_pages().address(),
-            srq_len: receiver.ring_pages().bytes() as u64,
-        }
-    };
+    let (ring, producers) = queue.pages();
+    let (srq_addr, srq_len) = (ring.address(), ring.bytes() as u64);
+    let driver = qedr_create_srq_ureq { prod_pair_addr: producers.address(), srq_addr, srq_len };
 
     let mut blank = Blank::<Srq>::new()?;
     let mut response = Response::<ib_uverbs_create_srq_resp, qedr_create_srq_uresp>::default();
@@ -174,7 +169,7 @@ fn destroy(srq: Owned<Srq>) -> Result<()> {
         if is_inherited {
             mem::forget(queue)
         } else {
-            drop(queue)
+            queue.destroy()
         }
         drop((seat, domain));
         Ok(())

@@ -2,7 +2,7 @@
 //!
 //! The man pages have a program keep a list unchanged, and readable, for the length of the call:
 //! each `next` is NULL or another request, `sg_list` has `num_sge` entries, and the address of an
-//! inline SGE is a pointer to its bytes. Only C can make the types here, so they stand for that.
+//! inline SGE is a pointer to its bytes. Safe code cannot make the types here, so they stand for that.
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -13,9 +13,9 @@ use qedr_hsi::{Be32, MAX_SGES};
 use rdma_core_sys::verbs::*;
 use zerocopy::transmute;
 
-use super::outcome::refused;
+use super::outcome::refused_on_data_path;
 use crate::os::error::Refusal;
-use crate::queue::request::{Operation, Remote, Request, refuse};
+use crate::queue::request::{Opcode, Operation, Payload, Remote, Request, refuse};
 
 /// The program's array of `count` items, which may be NULL if it is empty.
 ///
@@ -45,6 +45,14 @@ pub(super) const SGE_LIMIT: (usize, Refusal) = (MAX_SGES, Refusal::SgeCount);
 pub struct SendWr(ibv_send_wr);
 
 impl SendWr {
+    /// # Safety
+    /// For as long as the result lives, `wr` is the head of a list such as a program may post.
+    #[inline(always)]
+    pub unsafe fn new<'a>(wr: *const ibv_send_wr) -> &'a Self {
+        // SAFETY: the caller's promise, and this type is nothing but the C one.
+        unsafe { &*wr.cast() }
+    }
+
     #[inline(always)]
     pub fn next(&self) -> Option<&Self> {
         // SAFETY: `next` is NULL or a request of the same list.
@@ -57,96 +65,66 @@ impl SendWr {
     }
 
     #[inline(always)]
-    pub fn is_inline(&self) -> bool {
-        self.0.send_flags & IBV_SEND_INLINE != 0
+    pub fn has_flag(&self, flag: ibv_send_flags) -> bool {
+        self.0.send_flags & flag != 0
     }
 
     /// A negative count becomes one that is too large.
     #[inline(always)]
-    pub fn sges(&self) -> Result<Sges<'_>, Refusal> {
+    pub fn sges(&self) -> Result<&[ibv_sge], Refusal> {
         // SAFETY: `sg_list` has `num_sge` entries.
-        unsafe { array(self.0.sg_list, self.0.num_sge as usize, SGE_LIMIT) }.map(Sges)
+        unsafe { array(self.0.sg_list, self.0.num_sge as usize, SGE_LIMIT) }
     }
 
     #[inline(always)]
-    pub fn only_sge(&self) -> Option<OnlySge<'_>> {
-        // SAFETY: `sg_list` has the one entry.
-        if self.0.num_sge == 1 { unsafe { self.0.sg_list.as_ref() }.map(OnlySge) } else { None }
+    pub fn has_one_sge(&self) -> bool {
+        self.0.num_sge == 1
     }
 
-    /// `opcode` is the request's own. As a constant, it folds the match away.
+    /// Reads just the fields that its opcode uses, as a program need not have set the others.
     #[inline(always)]
-    pub fn request(&self, opcode: ibv_wr_opcode) -> Result<Request, Refusal> {
+    pub fn request<'a>(&self, payload: Payload<'a>) -> Result<Request<'a>, Refusal> {
         let wr = &self.0;
         // SAFETY: each member of these unions is plain integers.
         let (rdma, atomic, imm_or_inv_rkey, xrc) =
             unsafe { (&wr.wr.rdma, &wr.wr.atomic, &wr.__bindgen_anon_1.imm_data, &wr.qp_type.xrc) };
-        let remote = || Remote { address: rdma.remote_addr, rkey: rdma.rkey };
-        let word = || Remote { address: atomic.remote_addr, rkey: atomic.rkey };
-        let immediate = || -> Be32 { transmute!(*imm_or_inv_rkey) };
-        let operation = match opcode {
-            IBV_WR_SEND => Operation::send(),
-            IBV_WR_SEND_WITH_IMM => Operation::send_with_imm(immediate()),
-            IBV_WR_SEND_WITH_INV => Operation::send_with_inv(*imm_or_inv_rkey),
-            IBV_WR_RDMA_WRITE => Operation::write(remote()),
-            IBV_WR_RDMA_WRITE_WITH_IMM => Operation::write_with_imm(remote(), immediate()),
-            IBV_WR_RDMA_READ => Operation::read(remote()),
-            IBV_WR_ATOMIC_CMP_AND_SWP => {
-                Operation::compare_swap(word(), atomic.compare_add, atomic.swap)
+        let bare = |opcode| Operation { opcode, ..Operation::default() };
+        let rdma = |opcode| {
+            let remote = Remote { address: rdma.remote_addr, rkey: rdma.rkey };
+            Operation { remote, ..bare(opcode) }
+        };
+        let on_word = |opcode, compare, swap_or_add| {
+            let remote = Remote { address: atomic.remote_addr, rkey: atomic.rkey };
+            Operation { remote, compare, swap_or_add, ..bare(opcode) }
+        };
+        let with_imm = |operation| {
+            let immediate: Be32 = transmute!(*imm_or_inv_rkey);
+            Operation { imm_or_inv_rkey: immediate.get(), ..operation }
+        };
+        let operation = match wr.opcode {
+            IBV_WR_SEND => bare(Opcode::Send),
+            IBV_WR_SEND_WITH_IMM => with_imm(bare(Opcode::SendWithImm)),
+            IBV_WR_SEND_WITH_INV => {
+                Operation { imm_or_inv_rkey: *imm_or_inv_rkey, ..bare(Opcode::SendWithInv) }
             }
-            IBV_WR_ATOMIC_FETCH_AND_ADD => Operation::fetch_add(word(), atomic.compare_add),
+            IBV_WR_RDMA_WRITE => rdma(Opcode::Write),
+            IBV_WR_RDMA_WRITE_WITH_IMM => with_imm(rdma(Opcode::WriteWithImm)),
+            IBV_WR_RDMA_READ => rdma(Opcode::Read),
+            IBV_WR_ATOMIC_CMP_AND_SWP => {
+                on_word(Opcode::CompareSwap, atomic.compare_add, atomic.swap)
+            }
+            IBV_WR_ATOMIC_FETCH_AND_ADD => on_word(Opcode::FetchAdd, 0, atomic.compare_add),
             _ => return refuse(Refusal::UnknownOpcode),
         };
-        Ok(Request {
-            wr_id: wr.wr_id,
-            operation,
-            flags: wr.send_flags,
-            remote_srq: xrc.remote_srqn,
-        })
+        let (wr_id, flags, remote_srq) = (wr.wr_id, wr.send_flags, xrc.remote_srqn);
+        Ok(Request { wr_id, operation, payload, flags, remote_srq })
     }
 }
 
-/// A [`SendWr`]'s SGEs.
-#[derive(Clone, Copy)]
-pub struct Sges<'a>(&'a [ibv_sge]);
-
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct OnlySge<'a>(&'a ibv_sge);
-
-impl<'a> OnlySge<'a> {
-    #[inline(always)]
-    pub fn length(self) -> usize {
-        self.0.length as usize
-    }
-
-    #[inline(always)]
-    pub fn list(self) -> Sges<'a> {
-        Sges(slice::from_ref(self.0))
-    }
-}
-
-impl<'a> Sges<'a> {
-    #[inline(always)]
-    pub fn all(self) -> &'a [ibv_sge] {
-        self.0
-    }
-
-    /// The bytes of each, if it has at most `limit`.
-    ///
-    /// # Safety
-    /// The request is flagged inline, and its opcode takes inline data.
-    #[inline(always)]
-    pub unsafe fn inline_pieces(
-        self,
-        limit: usize,
-    ) -> impl Iterator<Item = Result<&'a [u8], Refusal>> {
-        self.0.iter().map(move |sge| {
-            let start = ptr::with_exposed_provenance(sge.addr as usize);
-            // SAFETY: the SGE is an inline one, so its address is a pointer to its bytes.
-            unsafe { array(start, sge.length as usize, (limit, Refusal::InlineTooLong)) }
-        })
-    }
+/// Whether the opcode is a send or a write.
+#[inline(always)]
+pub(super) fn takes_inline_data(opcode: ibv_wr_opcode) -> bool {
+    matches!(opcode, IBV_WR_RDMA_WRITE..=IBV_WR_SEND_WITH_IMM | IBV_WR_SEND_WITH_INV)
 }
 
 #[repr(transparent)]
@@ -169,12 +147,6 @@ impl RecvWr {
         // SAFETY: `sg_list` has `num_sge` entries.
         unsafe { array(self.0.sg_list, self.0.num_sge as usize, SGE_LIMIT) }
     }
-
-    #[inline(always)]
-    pub fn only_sge(&self) -> Option<&ibv_sge> {
-        // SAFETY: `sg_list` has the one entry.
-        if self.0.num_sge == 1 { unsafe { self.0.sg_list.as_ref() } } else { None }
-    }
 }
 
 /// Where a post says which request it stopped at.
@@ -189,10 +161,22 @@ impl<Wr> BadWr<'_, Wr> {
         0
     }
 
-    #[cold]
-    #[inline(never)]
-    pub fn refuse_at(self, verb: &str, request: &Wr, refusal: Refusal) -> c_int {
-        self.0.inspect(|bad| bad.set(request));
-        refused(verb, refusal.into())
+    /// Returns the verb's result.
+    #[inline(always)]
+    pub fn report_as(self, verb: &str, last: &Wr, outcome: Result<(), Refusal>) -> c_int {
+        let Err(refusal) = outcome else { return self.accept() };
+        self.0.inspect(|bad| bad.set(last));
+        refused_on_data_path(verb, refusal)
+    }
+}
+
+impl BadWr<'_, SendWr> {
+    /// A batch has no such place.
+    pub const OF_BATCH: Self = Self(None, PhantomData);
+
+    #[inline(always)]
+    pub fn report(self, last: &SendWr, outcome: Result<(), Refusal>) -> c_int {
+        let verb = if self.0.is_some() { "ibv_post_send" } else { "ibv_wr_complete" };
+        self.report_as(verb, last, outcome)
     }
 }

@@ -1,9 +1,12 @@
-//! CQEs that a control verb took out of the ring before the program asked for them.
+//! The backlog: CQEs that a control verb took out of the ring before the program asked for them.
 //!
 //! The ring can only be consumed from its head. So to be rid of a CQE that nobody will poll, a
 //! control verb moves those before it here, and polls take from here first. The CQEs are a linked
 //! list, so that those of one queue can leave without a pass over the others.
 
+use qedr_hsi::RdmaCqeType;
+
+use super::{Completions, Decoded, Publish, Table};
 use crate::hw::cq_ring::Cqe;
 use crate::os::error::Result;
 
@@ -40,12 +43,15 @@ impl Chunk {
 }
 
 #[derive(Default)]
+#[repr(C)]
 pub struct Backlog {
+    length: u32,
+    /// How many of its CQEs are receives or errors.
+    maybe_solicited: u32,
     chunks: Vec<Chunk>,
     oldest: Link,
     newest: Link,
     free: Link,
-    length: u32,
 }
 
 impl Backlog {
@@ -53,8 +59,15 @@ impl Backlog {
         self.length
     }
 
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.length == 0
+    }
+
+    /// A CQE does not say whether its message was solicited.
+    #[inline(always)]
+    pub fn may_have_solicited(&self) -> bool {
+        self.maybe_solicited > 0
     }
 
     pub fn add_room(&mut self, chunk: Chunk) -> Result<()> {
@@ -65,7 +78,23 @@ impl Backlog {
         Ok(())
     }
 
-    pub fn front(&mut self) -> Option<Cqe> {
+    /// Fills `out` until it or the backlog runs out.
+    #[cold]
+    #[inline(never)]
+    pub fn poll(&mut self, table: &mut Table, out: &mut Completions) {
+        while !out.is_full() && self.decode_front(table, out) {}
+    }
+
+    /// Decodes the oldest CQE. False if there is none, or if it is not used up.
+    pub fn decode_front(&mut self, table: &mut Table, out: &mut Completions) -> bool {
+        let is_used_up =
+            |cqe: &Cqe| table.decode(*cqe, Publish::AfterDoorbell, out) == Decoded::UsedUp;
+        let Some(cqe) = self.front().filter(is_used_up) else { return false };
+        self.pop_front(table.find(cqe).map_or(&mut Chain::default(), |row| &mut row.backlog));
+        true
+    }
+
+    fn front(&mut self) -> Option<Cqe> {
         Some(self.node(self.oldest)?.cqe)
     }
 
@@ -79,13 +108,14 @@ impl Backlog {
             None => self.oldest = Some(index),
         }
         (self.newest, self.length) = (Some(index), self.length + 1);
+        self.maybe_solicited += u32::from(may_be_solicited(cqe));
         *chain = Chain { newest: index, length: chain.length + 1 };
         Some(())
     }
 
     /// `chain` is that of the front's queue.
-    pub fn pop_front(&mut self, chain: &mut Chain) {
-        chain.length -= u32::from(self.remove(self.oldest).is_some());
+    fn pop_front(&mut self, chain: &mut Chain) {
+        chain.length = chain.length.saturating_sub(self.remove(self.oldest).is_some().into());
     }
 
     /// Drops all of one queue's CQEs, and returns how many they were.
@@ -109,6 +139,7 @@ impl Backlog {
         }
         self.release(index?);
         self.length -= 1;
+        self.maybe_solicited -= u32::from(may_be_solicited(node.cqe));
         Some(node)
     }
 
@@ -123,6 +154,10 @@ impl Backlog {
     }
 }
 
+fn may_be_solicited(cqe: Cqe) -> bool {
+    cqe.cqe_type() != RdmaCqeType::REQUESTER || cqe.common().status != 0
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -132,15 +167,15 @@ mod tests {
         let (mut backlog, mut chains) = (Backlog::default(), <[Chain; 2]>::default());
         backlog.add_room(Chunk::new().unwrap()).unwrap();
         let mut push = |backlog: &mut Backlog, id: u64| {
-            backlog.push_back([id; 4], &mut chains[id as usize % 2]).is_some()
+            backlog.push_back(Cqe([id; 4]), &mut chains[id as usize % 2]).is_some()
         };
         assert_eq!((0..300).take_while(|id| push(&mut backlog, *id)).count(), CHUNK_NODES);
 
         let [even, odd] = &mut chains;
         backlog.pop_front(even);
         assert_eq!((backlog.remove_all(even), backlog.len()), (127, 128));
-        (257..513).step_by(2).for_each(|id| backlog.push_back([id; 4], odd).unwrap());
+        (257..513).step_by(2).for_each(|id| backlog.push_back(Cqe([id; 4]), odd).unwrap());
         let left = std::iter::from_fn(|| backlog.front().inspect(|_| backlog.pop_front(odd)));
-        assert!(left.map(|cqe| cqe[0]).eq((1..513).step_by(2)));
+        assert!(left.map(|cqe| cqe.0[0]).eq((1..513).step_by(2)));
     }
 }

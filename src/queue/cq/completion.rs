@@ -1,4 +1,7 @@
-//! The fields of a work completion.
+//! The program's completions: the fields of an `ibv_wc`, and the array that a poll fills.
+
+use std::mem::{self, MaybeUninit};
+use std::slice::IterMut;
 
 use qedr_hsi::{
     Be32, RdmaCqeRequesterStatusEnum as SendStatus, RdmaCqeResponder,
@@ -10,20 +13,59 @@ use zerocopy::transmute;
 use crate::os::cpu::unlikely;
 use crate::queue::ledger::{SendEntry, Summary};
 
+/// What is left of the array that a poll fills.
+pub struct Completions<'a>(IterMut<'a, MaybeUninit<ibv_wc>>);
+
+impl<'a> Completions<'a> {
+    #[inline(always)]
+    pub fn new(room: &'a mut [MaybeUninit<ibv_wc>]) -> Self {
+        Self(room.iter_mut())
+    }
+
+    #[inline(always)]
+    pub fn room(&self) -> usize {
+        self.0.len()
+    }
+
+    #[inline(always)]
+    pub fn is_full(&self) -> bool {
+        self.0.as_slice().is_empty()
+    }
+
+    /// The caller must fill it.
+    #[inline(always)]
+    pub fn next_place(&mut self) -> Option<&'a mut MaybeUninit<ibv_wc>> {
+        self.0.next()
+    }
+
+    /// Lends `work` the room. A function that is not inlined needs its argument in memory, and this
+    /// way the original can stay in registers.
+    #[inline(always)]
+    pub fn lend<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
+        let mut lent = Self(mem::take(&mut self.0));
+        let result = work(&mut lent);
+        *self = lent;
+        result
+    }
+}
+
 #[inline(always)]
 pub fn sent(entry: &SendEntry, summary: Summary, status: ibv_wc_status, qp_num: u32) -> ibv_wc {
     ibv_wc { byte_len: summary.length(), ..blank(entry.wr_id(), status, summary.opcode(), qp_num) }
 }
 
 #[inline(always)]
-pub fn received(cqe: &RdmaCqeResponder, wr_id: u64, qp_num: u32) -> ibv_wc {
-    let mut completion = blank(wr_id, IBV_WC_SUCCESS, IBV_WC_RECV, qp_num);
+pub fn received<'a>(
+    place: &'a mut MaybeUninit<ibv_wc>,
+    cqe: &RdmaCqeResponder,
+    wr_id: u64,
+    qp_num: u32,
+) -> &'a mut ibv_wc {
     if cqe.status != ReceiveStatus::OK {
-        unlikely();
-        completion.status = receive_error(cqe.status);
-        return completion;
+        return place.write(blank(wr_id, receive_error(cqe.status), IBV_WC_RECV, qp_num));
     }
-    completion.byte_len = cqe.length.get();
+    let success = blank(wr_id, IBV_WC_SUCCESS, IBV_WC_RECV, qp_num);
+    let completion = place.write(ibv_wc { byte_len: cqe.length.get(), ..success });
     if !(cqe.flags.imm_flg() | cqe.flags.inv_flg()) {
         return completion;
     }
@@ -42,12 +84,16 @@ pub fn received(cqe: &RdmaCqeResponder, wr_id: u64, qp_num: u32) -> ibv_wc {
     completion
 }
 
-#[inline(always)]
-pub fn received_by_xrc(cqe: &RdmaCqeResponder) -> ibv_wc {
-    // The kernel chooses an XRC target's handle.
-    let completion = received(cqe, cqe.srq_wr_id.get(), cqe.qp_handle.get() as u32);
-    let srq = if cqe.status == ReceiveStatus::OK { cqe.rq_cons_or_srq_id.get() } else { 0 };
-    ibv_wc { src_qp: srq.into(), ..completion }
+pub fn received_by_xrc<'a>(
+    place: &'a mut MaybeUninit<ibv_wc>,
+    cqe: &RdmaCqeResponder,
+) -> &'a mut ibv_wc {
+    // The kernel makes an XRC target's handle its number.
+    let completion = received(place, cqe, cqe.srq_wr_id.get(), cqe.qp_handle.get() as u32);
+    if cqe.status == ReceiveStatus::OK {
+        completion.src_qp = cqe.rq_cons_or_srq_id.get().into();
+    }
+    completion
 }
 
 #[inline(always)]

@@ -1,150 +1,337 @@
-//! The one decoder: what a CQE completes, and how it moves its queue's counts.
+//! What one CQE completes.
 //!
-//! Each function has two variants. With `ANY` false it takes only the commonest CQEs, with no loop,
-//! and changes nothing for the others. Either returns whether the CQE is used up. If not, it stays
-//! where it is, and decoding it again goes on from the counts.
+//! A CQE and a completion are not one to one. A send's CQE says "all sends up to N are finished",
+//! so it may stand for several completions, or for none if we added its signal. When a QP fails, one
+//! CQE *flushes* a whole queue: every request that is left completes with an error. Linux decodes
+//! them in `qedr_poll_cq_req` and `qedr_poll_cq_resp`.
+//!
+//! Nothing that the NIC writes is trusted. A *stray* CQE, which is about no outstanding request,
+//! completes nothing.
+
+use std::mem::MaybeUninit;
 
 use qedr_hsi::{
     RdmaCqeRequester, RdmaCqeRequesterStatusEnum as SendStatus, RdmaCqeResponder,
-    RdmaCqeResponderStatusEnum as ReceiveStatus,
+    RdmaCqeResponderStatusEnum as ReceiveStatus, RdmaCqeType,
 };
-use rdma_core_sys::verbs::IBV_WC_SUCCESS;
+use rdma_core_sys::verbs::{IBV_WC_SUCCESS, ibv_wc};
 
-use super::completion::{received, send_status, sent};
-use super::output::Output;
+use super::completion::{Completions, received, received_by_xrc, send_status, sent};
+use super::table::{Flush, Name, Publish, Queue, Row, Table};
+use crate::counts::tally::Tally;
+use crate::hw::cq_ring::{Cqe, Slot};
 use crate::os::cpu::atomic::Ordering::Relaxed;
 use crate::os::cpu::unlikely;
-use crate::os::heap::Items;
-use crate::queue::ledger::{Ledger, Polled, ReceiveEntry, SendEntry, Signal, is_within};
+use crate::queue::ledger::{Index, Mark, Progress, Summary};
 
-/// An SQ or an RQ, in a form that stays in registers while its CQEs are decoded.
-pub struct Decoder<'a, Entry> {
-    entries: Items<'a, Entry>,
-    posted: u16,
-    /// A copy of the count that the next success starts from: an SQ's `hw_cons`, an RQ's `sw_cons`.
-    cons: u16,
-    polled: &'a Polled,
-    qp_num: u32,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decoded {
+    UsedUp,
+    /// The completions are full, and the CQE stays where it is. Decoding it again goes on from there.
+    NeedsRoom,
 }
 
-impl<'a> Decoder<'a, SendEntry> {
+impl Table {
+    /// Nearly all CQEs are one of three kinds of success. For each of those, the compiler drops all
+    /// that concerns errors.
     #[inline(always)]
-    pub fn for_sends(ledger: &'a Ledger<SendEntry>, polled: &'a Polled, qp_num: u32) -> Self {
-        let (posted, cons) = (ledger.posted.get(), polled.hw_cons.get());
-        Self { entries: ledger.items(), posted, cons, polled, qp_num }
+    pub fn decode_slot(&mut self, slot: Slot, when: Publish, out: &mut Completions) -> Decoded {
+        if let Some(cqe) = slot.successful_sends() {
+            self.sends(cqe, when, out)
+        } else if let Some(cqe) = slot.successful_receive(RdmaCqeType::RESPONDER_RQ) {
+            self.receives(cqe, when, out)
+        } else if let Some(cqe) = slot.successful_receive(RdmaCqeType::RESPONDER_SRQ) {
+            self.shared_receive(cqe, when, out)
+        } else {
+            unlikely();
+            out.lend(
+                #[inline(always)]
+                |out| self.decode(slot.cqe(), when, out),
+            )
+        }
     }
 
-    /// A requester's CQE is about every send up to its count.
-    #[inline(always)]
-    pub fn decode<const ANY: bool>(
-        &mut self,
-        cqe: RdmaCqeRequester,
-        output: &mut impl Output,
-    ) -> bool {
-        let (end, is_success) = (cqe.sq_cons.get(), cqe.status == SendStatus::OK);
-        // An error reaches back past added signals, as it would without them.
-        let start = if is_success { self.cons } else { self.polled.sw_cons.get() };
-        if !is_within(end, start, self.posted) {
-            unlikely();
-            return ANY;
+    /// With no room at all, this uses up just the CQEs that no program could ever see.
+    #[inline(never)]
+    pub fn decode(&mut self, cqe: Cqe, when: Publish, out: &mut Completions) -> Decoded {
+        match cqe.cqe_type() {
+            RdmaCqeType::REQUESTER => self.sends(cqe.requester(), when, out),
+            RdmaCqeType::RESPONDER_RQ => self.receives(cqe.responder(), when, out),
+            RdmaCqeType::RESPONDER_SRQ => self.shared_receive(cqe.responder(), when, out),
+            _ => self.xrc_receive(cqe.responder(), when, out),
         }
-        let last = self.entries.at(end.wrapping_sub(1));
-        let summary = last.summary();
-        if is_success && summary.last_signaled() == start {
-            // No send before the last one asked for a CQE, so there is nothing to say of them.
-            if summary.has(Signal::Program) {
-                if !output.push(sent(last, summary, IBV_WC_SUCCESS, self.qp_num)) {
-                    return false;
-                }
-                self.polled.sw_cons.set(end);
-                self.finish(end, false);
-                return true;
+    }
+
+    /// The CQE is about every send before its index.
+    #[inline(always)]
+    fn sends(&mut self, cqe: RdmaCqeRequester, when: Publish, out: &mut Completions) -> Decoded {
+        let Some((row, tally)) = self.row_to_decode(Name::of_sends(&cqe), when) else {
+            return nameless();
+        };
+        let Row { queue: Queue::Send(ledger), progress, qp_num, .. } = row else {
+            return nameless();
+        };
+        let (ledger, finished) = (ledger.view(), progress.finished);
+        let (end, status) = (Index::from(cqe.sq_cons.get()), cqe.status);
+        // Usually the last send alone asked for a CQE, and there is nothing to say of the others.
+        if status == SendStatus::OK
+            && end.is_within(finished, ledger.posted.get())
+            && let last = ledger.entry(end.previous())
+            && let summary = last.summary()
+            && summary.has(Mark::Signaled)
+            && summary.previous_signal() == finished
+        {
+            if !summary.has(Mark::AddedSignal) {
+                let Some(place) = out.next_place() else { return Decoded::NeedsRoom };
+                place.write(sent(last, summary, IBV_WC_SUCCESS, *qp_num));
+                progress.freed = end;
             }
-            if summary.has(Signal::Added) {
-                self.finish(end, true);
-                return true;
+            finish(progress, end, summary);
+            if when == Publish::AtOnce {
+                ledger.publish(*progress);
             }
+            return Decoded::UsedUp;
         }
         unlikely();
-        ANY && self.decode_each(start, end, cqe.status, output)
+        let decoded = out.lend(
+            #[inline(always)]
+            |out| each_send(row, end, status, out, tally),
+        );
+        if when == Publish::AtOnce {
+            row.publish_progress();
+        }
+        decoded
     }
 
-    /// For errors, and for a NIC that writes one CQE for several signalled sends.
-    fn decode_each(
-        &mut self,
-        mut count: u16,
-        end: u16,
-        status: SendStatus,
-        output: &mut impl Output,
-    ) -> bool {
-        // With no room, going on would free slots that separate CQEs keep until the next poll.
-        while count != end && !output.is_full() {
-            let (entry, is_news) = (self.entries.at(count), count == self.cons);
-            let summary = entry.summary();
-            count = count.wrapping_add(1);
-            // A flush is about every send, and any other error about the last.
-            let is_about_it = count == end || status == SendStatus::WORK_REQUEST_FLUSHED_ERR;
-            let status = if is_about_it { send_status(status) } else { IBV_WC_SUCCESS };
-            let is_reported = summary.has(Signal::Program) || status != IBV_WC_SUCCESS;
-            if is_reported {
-                output.push(sent(entry, summary, status, self.qp_num));
+    /// A flush is about every receive up to its index, and any other CQE is about the next one.
+    #[inline(always)]
+    fn receives(&mut self, cqe: RdmaCqeResponder, when: Publish, out: &mut Completions) -> Decoded {
+        let Some((row, tally)) = self.row_to_decode(Name::of_receives(&cqe), when) else {
+            return nameless();
+        };
+        let Row { queue: Queue::Receive(ledger), progress, qp_num, flush, .. } = row else {
+            return nameless();
+        };
+        let (ledger, mut index) = (ledger.view(), progress.freed);
+        let is_flush = cqe.status == ReceiveStatus::WORK_REQUEST_FLUSHED_ERR;
+        let end = if is_flush { cqe.rq_cons_or_srq_id.get().into() } else { index.next() };
+        if is_flush && withhold(flush, end) {
+            return Decoded::UsedUp;
+        }
+        if !end.is_within(index, ledger.posted.get()) {
+            return stray(out);
+        }
+        while let Some(place) = out.next_place() {
+            count(tally, received(place, &cqe, ledger.entry(index).load(Relaxed), *qp_num));
+            index = index.next();
+            progress.freed = index;
+            if when == Publish::AtOnce {
+                ledger.polled.freed.set(index);
             }
-            if is_reported || count == end && !summary.has(Signal::Added) {
-                self.polled.sw_cons.set(count);
-            }
-            if is_news {
-                self.finish(count, summary.has(Signal::Added));
+            if !is_flush || index == end {
+                return Decoded::UsedUp;
             }
         }
-        count == end
+        Decoded::NeedsRoom
     }
 
-    /// The NIC is done with the sends up to `count`. This is where an added signal is consumed.
+    /// The CQE is about one receive, and has its `wr_id`.
     #[inline(always)]
-    fn finish(&mut self, count: u16, has_added_signal: bool) {
-        if has_added_signal {
-            self.polled.signals.set(self.polled.signals.get().wrapping_add(1));
-        }
-        self.cons = count;
-        self.polled.hw_cons.set(count);
-    }
-}
-
-impl<'a> Decoder<'a, ReceiveEntry> {
-    #[inline(always)]
-    pub fn for_receives(ledger: &'a Ledger<ReceiveEntry>, polled: &'a Polled, qp_num: u32) -> Self {
-        let (posted, cons) = (ledger.posted.get(), polled.sw_cons.get());
-        Self { entries: ledger.items(), posted, cons, polled, qp_num }
-    }
-
-    /// A flush is about every receive up to its count, and any other CQE about the next.
-    #[inline(always)]
-    pub fn decode<const ANY: bool>(
+    fn shared_receive(
         &mut self,
         cqe: RdmaCqeResponder,
-        output: &mut impl Output,
-    ) -> bool {
-        let is_flush = cqe.status == ReceiveStatus::WORK_REQUEST_FLUSHED_ERR;
-        let end = if is_flush { cqe.rq_cons_or_srq_id.get() } else { self.cons.wrapping_add(1) };
-        if !is_within(end, self.cons, self.posted) {
-            unlikely();
-            return ANY;
-        }
-        while self.cons != end {
-            let wr_id = self.entries.at(self.cons).load(Relaxed);
-            if !output.push(received(&cqe, wr_id, self.qp_num)) {
-                return false;
-            }
-            self.cons = self.cons.wrapping_add(1);
-            self.polled.sw_cons.set(self.cons);
-        }
-        true
+        when: Publish,
+        out: &mut Completions,
+    ) -> Decoded {
+        let Some((row, tally)) = self.row_to_decode(Name::of_receives(&cqe), when) else {
+            return nameless();
+        };
+        take_from_srq(
+            row,
+            when,
+            out,
+            #[inline(always)]
+            |place, qp_num| count(tally, received(place, &cqe, cqe.srq_wr_id.get(), qp_num)),
+        )
+    }
+
+    fn xrc_receive(
+        &mut self,
+        cqe: RdmaCqeResponder,
+        when: Publish,
+        out: &mut Completions,
+    ) -> Decoded {
+        let name = self.name_of_xrc_srq(&cqe);
+        let Some((row, tally)) = self.row_to_decode(name, when) else { return nameless() };
+        take_from_srq(row, when, out, |place, _| count(tally, received_by_xrc(place, &cqe)))
     }
 }
 
-impl<Entry> Decoder<'_, Entry> {
-    /// How many requests a CQE has shown to be finished.
-    pub fn finished(&self) -> u16 {
-        self.cons
+/// Goes through the sends before `end` one at a time: for errors, and for a CQE that covers several
+/// signaled sends.
+#[inline(never)]
+fn each_send(
+    row: &mut Row,
+    end: Index,
+    status: SendStatus,
+    out: &mut Completions,
+    tally: &mut Option<Tally>,
+) -> Decoded {
+    let Row { queue: Queue::Send(ledger), progress, qp_num, flush, .. } = row else {
+        return nameless();
+    };
+    let ledger = ledger.view();
+    let is_flush = status == SendStatus::WORK_REQUEST_FLUSHED_ERR;
+    if is_flush && withhold(flush, end) {
+        return Decoded::UsedUp;
+    }
+    // An error reaches back past added signals, as it would if there were none.
+    let mut index = if status == SendStatus::OK { progress.finished } else { progress.freed };
+    if !end.is_within(index, ledger.posted.get()) {
+        return stray(out);
+    }
+    while index != end {
+        if out.is_full() {
+            return Decoded::NeedsRoom;
+        }
+        let (entry, was_unfinished) = (ledger.entry(index), index == progress.finished);
+        let summary = entry.summary();
+        index = index.next();
+        // A flush is about every send, and any other error is about the last.
+        let status = if is_flush || index == end { send_status(status) } else { IBV_WC_SUCCESS };
+        let is_ours = summary.has(Mark::AddedSignal);
+        let is_reported = summary.has(Mark::Signaled) && !is_ours || status != IBV_WC_SUCCESS;
+        if is_reported && let Some(place) = out.next_place() {
+            count(tally, place.write(sent(entry, summary, status, *qp_num)));
+        }
+        if is_reported || index == end && !is_ours {
+            progress.freed = index;
+        }
+        if was_unfinished {
+            finish(progress, index, summary);
+        }
+    }
+    Decoded::UsedUp
+}
+
+/// `complete` is given a place for the completion, and the number of the row's QP.
+#[inline(always)]
+fn take_from_srq(
+    row: &mut Row,
+    when: Publish,
+    out: &mut Completions,
+    complete: impl FnOnce(&mut MaybeUninit<ibv_wc>, u32),
+) -> Decoded {
+    let Row { queue: Queue::Srq { ledger, is_first_cq }, progress, qp_num, .. } = row else {
+        if let Queue::LeavingSrq(ledger) = &row.queue {
+            ledger.free_up_to(1, false);
+        }
+        return nameless();
+    };
+    let (ledger, is_first_cq) = (&**ledger, *is_first_cq);
+    if !ledger.holds_more_than(progress.freed.get().into()) {
+        return stray(out);
+    }
+    let Some(place) = out.next_place() else { return Decoded::NeedsRoom };
+    complete(place, *qp_num);
+    match when {
+        Publish::AtOnce => ledger.free(1, is_first_cq),
+        Publish::AfterDoorbell => progress.freed = progress.freed.next(),
+    }
+    Decoded::UsedUp
+}
+
+/// Counts a completion if it is an error, and the user wants counts.
+#[inline(always)]
+fn count(tally: &mut Option<Tally>, completion: &ibv_wc) {
+    if completion.status != IBV_WC_SUCCESS
+        && let Some(tally) = tally
+    {
+        tally.add_error(completion.status);
+    }
+}
+
+/// The NIC is done with the sends before `end`, of which the last has this summary.
+#[inline(always)]
+fn finish(progress: &mut Progress, end: Index, last: Summary) {
+    progress.finished = end;
+    if last.has(Mark::AddedSignal) {
+        progress.added_signals = progress.added_signals.next();
+    }
+}
+
+/// Keeps a flush of the requests before `end` from the program, if flushes are hidden.
+#[inline(always)]
+fn withhold(flush: &mut Flush, end: Index) -> bool {
+    if *flush != Flush::Shown {
+        *flush = Flush::Withheld(end.get());
+    }
+    *flush != Flush::Shown
+}
+
+/// For a CQE that names no queue.
+#[inline(always)]
+fn nameless() -> Decoded {
+    unlikely();
+    Decoded::UsedUp
+}
+
+/// A stray is dropped only by a poll that gets to it, so that it is judged at the same moment
+/// whether or not an arming or a control verb came first.
+#[inline(always)]
+fn stray(out: &Completions) -> Decoded {
+    unlikely();
+    if out.is_full() { Decoded::NeedsRoom } else { Decoded::UsedUp }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use qedr_hsi::RdmaCqeRequesterStatusEnum as SendStatus;
+    use rdma_core_sys::verbs::*;
+
+    use crate::example::{Example, inline_send, unsignaled};
+
+    /// Sends 1 to 4 are outstanding, and all but the second are signaled.
+    fn four_sends() -> Example {
+        let mut qp = Example::new();
+        for id in 1..=4 {
+            let send = inline_send(id, b"ping");
+            qp.post(if id == 2 { unsignaled(send) } else { send }).unwrap();
+        }
+        qp
+    }
+
+    #[test]
+    fn one_cqe_completes_every_signaled_send_before_its_index() {
+        let mut qp = four_sends();
+        qp.nic_finishes_sends(3);
+        assert_eq!(qp.poll(), [1, 3]);
+    }
+
+    #[test]
+    fn a_cqe_that_does_not_fit_is_taken_up_by_the_next_poll() {
+        let mut qp = four_sends();
+        qp.nic_finishes_sends(4);
+        let polls = [(); 3].map(|()| qp.poll_for(2).len());
+        assert_eq!(polls, [2, 1, 0]);
+    }
+
+    #[test]
+    fn an_error_is_about_the_last_send_and_a_flush_about_all_that_are_left() {
+        let mut qp = four_sends();
+        qp.nic_writes_send_cqe(2, SendStatus::REMOTE_ACCESS_ERR);
+        qp.nic_writes_send_cqe(4, SendStatus::WORK_REQUEST_FLUSHED_ERR);
+        let flushed = IBV_WC_WR_FLUSH_ERR;
+        let expected =
+            [(1, IBV_WC_SUCCESS), (2, IBV_WC_REM_ACCESS_ERR), (3, flushed), (4, flushed)];
+        assert_eq!(qp.poll_for(8), expected);
+    }
+
+    #[test]
+    fn a_cqe_for_sends_that_were_never_posted_completes_nothing() {
+        let mut qp = four_sends();
+        qp.nic_finishes_sends(5);
+        qp.nic_finishes_sends(1);
+        assert_eq!(qp.poll(), [1]);
     }
 }

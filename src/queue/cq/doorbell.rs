@@ -1,78 +1,161 @@
-//! What the NIC has been told of a CQ: its consumer count, and its arming.
+//! What the NIC has been told of a CQ.
+//!
+//! A CQ's doorbell has two things: how many CQEs we have consumed, and whether the CQ is armed
+//! (`doorbell_cq`, in Linux's `qedr/verbs.c`). The NIC needs the count to know which slots it may
+//! write again. If it runs out of them, the CQ overflows and is useless from then on.
 
-use qedr_hsi::{DbAggCmdSel, Le16, RdmaCqAggFlags, RdmaPwmVal32Data, RdmaPwmVal32Params};
+use qedr_hsi::{DbAggCmdSel, Le16, RdmaPwmVal32Data, RdmaPwmVal32Params};
+use zerocopy::transmute;
 
-use super::arming::Arming;
-use crate::hw::cq_ring::CqRing;
-use crate::hw::doorbell::Doorbell;
+use crate::hw::cq_ring::{CqRing, Position};
+use crate::hw::doorbell::{Doorbell, Register};
+use crate::os::cpu::unlikely;
+use crate::queue::arming::{Arming, Trigger};
 
+/// The part of a CQ's doorbells that does not change.
+#[derive(Clone, Copy)]
+struct Address(RdmaPwmVal32Data);
+
+impl Address {
+    fn new(icid: Le16, command: DbAggCmdSel) -> Self {
+        let params = RdmaPwmVal32Params::default().with_agg_cmd(command);
+        Self(RdmaPwmVal32Data { icid, params, ..Default::default() })
+    }
+
+    /// The fields are joined as one integer, which the compiler would not do by itself.
+    #[inline(always)]
+    fn word(self, consumed: u32, trigger: Trigger) -> RdmaPwmVal32Data {
+        let (agg_flags, value) = (trigger.flags(), consumed.into());
+        let rest = RdmaPwmVal32Data { agg_flags, value, ..Default::default() };
+        let [fixed, rest]: [u64; 2] = transmute!([self.0, rest]);
+        transmute!(fixed | rest)
+    }
+}
+
+#[repr(C)]
 pub struct CqDoorbell {
-    doorbell: Doorbell<RdmaPwmVal32Data>,
-    icid: Le16,
-    params: RdmaPwmVal32Params,
     /// The count in the last doorbell.
     reported: u32,
+    /// A doorbell is due when the NIC has not heard of this many consumed CQEs.
+    due_at: u32,
     pub arming: Arming,
+    address: Address,
+    doorbell: Doorbell<RdmaPwmVal32Data>,
+    /// Where the NIC was to write next, at the latest arming.
+    end_at_arming: Position,
 }
 
 impl CqDoorbell {
-    pub fn new(doorbell: Doorbell<RdmaPwmVal32Data>, icid: u16, stock_doorbells: bool) -> Self {
+    /// With a `slack` of 0, each poll that consumes a CQE rings.
+    pub fn new(
+        doorbell: Doorbell<RdmaPwmVal32Data>,
+        icid: u16,
+        ring: &CqRing,
+        slack: u32,
+        has_shortcuts: bool,
+    ) -> Self {
         // With SET, the kernel's replay of an old record can move the NIC's count back. Stock mends
-        // that at its next poll, but with the shortcuts we ring too seldom.
-        let command = if stock_doorbells { DbAggCmdSel::SET } else { DbAggCmdSel::MAX };
-        let params = RdmaPwmVal32Params::default().with_agg_cmd(command);
-        let mut cq =
-            Self { doorbell, icid: icid.into(), params, reported: 0, arming: Arming::default() };
+        // that at its next poll. With the shortcuts we ring too seldom, so we use MAX, as the kernel
+        // does for its own CQs (`qedr_create_cq`).
+        let command = if has_shortcuts { DbAggCmdSel::MAX } else { DbAggCmdSel::SET };
+        let mut cq = Self {
+            reported: 0,
+            due_at: slack.max(1),
+            arming: Arming::new(has_shortcuts),
+            address: Address::new(icid.into(), command),
+            doorbell,
+            end_at_arming: ring.head(),
+        };
         cq.record(false);
         cq
     }
 
-    /// Rings if the `slack` is used up. Returns the count that the NIC has.
-    pub fn report(&mut self, ring: &CqRing, slack: u32, uses_evidence: bool) -> u32 {
-        let (consumed, has_backlog) = self.consumed(ring);
-        if consumed.wrapping_sub(self.reported) >= slack.max(1) {
-            self.arming.report(consumed, ring.slots(), uses_evidence);
-            self.ring(consumed, has_backlog);
+    /// Rings if the NIC must now hear of `head`.
+    #[inline(always)]
+    pub fn report(&mut self, ring: &CqRing, head: Position, has_backlog: bool) {
+        let consumed = self.consumed(ring, head, has_backlog);
+        if consumed.wrapping_sub(self.reported) < self.due_at {
+            return;
         }
-        self.reported
+        self.arming.report(consumed, ring.slots());
+        self.ring(self.address, consumed, has_backlog);
     }
 
-    pub fn arm(&mut self, ring: &CqRing, solicited_only: bool) {
-        let (consumed, has_backlog) = self.consumed(ring);
-        self.arming.arm(solicited_only, consumed, ring.count(ring.end_of_written()));
-        self.ring(consumed, has_backlog);
+    /// How many CQEs after `head` may be consumed before anything here must be looked at again.
+    #[inline(always)]
+    pub fn slack_left(&self, ring: &CqRing, head: Position) -> i32 {
+        if self.due_at == 1 || self.arming.awaits_proof() {
+            return 0;
+        }
+        (self.due_at - 1).wrapping_sub(ring.count(head).wrapping_sub(self.reported)).cast_signed()
     }
 
-    pub fn read_event(&mut self, ring: &CqRing) {
-        self.arming.read_event(ring.count(ring.end_of_written()));
-        // The next doorbell may be far off, and until then each recovery would arm the CQ again.
-        self.record(ring.head_and_backlog().1);
-    }
-
-    /// The count to report, and whether there is a backlog. The NIC raises an event only for a CQE
-    /// that it believes unconsumed, so while completions wait in the backlog it hears of one fewer.
-    fn consumed(&self, ring: &CqRing) -> (u32, bool) {
+    #[inline(always)]
+    pub fn arm(&mut self, ring: &CqRing, trigger: Trigger) {
         let (head, has_backlog) = ring.head_and_backlog();
+        let consumed = self.consumed(ring, head, has_backlog);
+        self.end_at_arming = ring.end_of_written(head);
+        self.arming.arm(trigger, consumed);
+        self.ring(self.address, consumed, has_backlog);
+    }
+
+    #[inline(always)]
+    pub fn read_event(&mut self, ring: &CqRing) {
+        let ((head, has_backlog), end) = (ring.head_and_backlog(), self.end_at_arming);
+        self.arming.read_event(|| !end.is_at_or_after(head) || ring.is_written(end));
+        // The next doorbell may be far off, and until then each recovery would arm the CQ again.
+        self.record(has_backlog);
+    }
+
+    /// For a CQE that was consumed, and has now been put in the backlog after all. This takes the
+    /// NIC's count back by one, which only SET can do, so that an arming fires for it.
+    pub fn take_back_one(&mut self, ring: &CqRing) {
+        let address = Address::new(self.address.0.icid, DbAggCmdSel::SET);
+        let consumed = ring.count(ring.head()).wrapping_sub(1);
+        self.arming.report(consumed, ring.slots());
+        self.ring(address, consumed, true);
+    }
+
+    /// The count to report. The NIC fires only for a CQE that it believes unconsumed. So while
+    /// completions wait in the backlog, it hears of one fewer.
+    #[inline(always)]
+    fn consumed(&self, ring: &CqRing, head: Position, has_backlog: bool) -> u32 {
         let count = ring.count(head);
-        (count.wrapping_sub((has_backlog && count != self.reported).into()), has_backlog)
-    }
-
-    fn ring(&mut self, consumed: u32, has_backlog: bool) {
-        self.reported = consumed;
-        let word = self.word(self.arming.doorbell_flags());
-        self.doorbell.ring_recording(word, self.word(self.arming.record_flags(has_backlog)));
-    }
-
-    fn record(&mut self, has_backlog: bool) {
-        self.doorbell.record(self.word(self.arming.record_flags(has_backlog)));
-    }
-
-    fn word(&self, agg_flags: RdmaCqAggFlags) -> RdmaPwmVal32Data {
-        RdmaPwmVal32Data {
-            icid: self.icid,
-            agg_flags,
-            params: self.params,
-            value: self.reported.into(),
+        if has_backlog && count != self.reported {
+            unlikely();
+            return count.wrapping_sub(1);
         }
+        count
+    }
+
+    #[inline(always)]
+    fn ring(&mut self, address: Address, consumed: u32, has_backlog: bool) {
+        self.reported = consumed;
+        let record = address.word(consumed, self.arming.to_record(has_backlog));
+        self.doorbell.ring_recording(address.word(consumed, self.arming.to_ring()), record);
+    }
+
+    #[inline(always)]
+    fn record(&mut self, has_backlog: bool) {
+        self.doorbell.record(self.address.word(self.reported, self.arming.to_record(has_backlog)));
+    }
+
+    pub fn spare_register(&self) -> SpareRegister {
+        SpareRegister { register: self.doorbell.register().clone(), address: self.address }
+    }
+}
+
+/// A way to arm a CQ whose lock is stuck, as when a signal handler has interrupted a poll.
+pub struct SpareRegister {
+    register: Register<RdmaPwmVal32Data>,
+    address: Address,
+}
+
+impl SpareRegister {
+    /// Only the NIC learns of this arming. Later doorbells do not repeat it.
+    pub fn arm(&self, ring: &CqRing, trigger: Trigger) {
+        let (head, has_backlog) = ring.head_and_backlog();
+        let consumed = ring.count(head).wrapping_sub(has_backlog.into());
+        self.register.store_and_flush(self.address.word(consumed, trigger));
     }
 }

@@ -1,62 +1,47 @@
-//! The completion queue.
+//! The completion queue (CQ), where the NIC reports on the work queues.
 //!
-//! | Party | May | May wait for |
+//! Any number of queues may share a CQ. Start at `poll.rs`. `table.rs` finds the queue that a CQE
+//! is about, and `decode.rs` says what the CQE completes.
+//!
+//! Three kinds of thread use a CQ, and programs count on a poller and a poster never waiting for
+//! each other, as they do not on the stock provider:
+//!
+//! | Who | May | May wait for |
 //! |---|---|---|
-//! | A poll | Hold `state`, which owns the head, the table of queues and the backlog | Another poll, an arming, or one short step of a control verb |
-//! | An arming, or an event | Hold the doorbell | The same |
-//! | A post | Only read the ring, the head and the arming. Rarely, take credits from the pool | Nothing |
-//! | A control verb | Seize `state`, and make its change before it returns | A call that is under way, never the program |
+//! | A poll, an arming or an event | Hold the lock | One another, or one short step of a control verb |
+//! | A post | Only read the ring and its head, and ask for credits | Nothing |
+//! | A control verb | Seize the lock, and make its change before it returns | A call that is under way |
 //!
-//! **Lock order:** a QP's control mutex, then its SQ or RQ or the CQ's `state`, then the doorbell.
-//! Nothing holds a queue and a CQ at once, but a program that has a batch or a poll open.
+//! No verb holds a work queue's lock and a CQ's at once.
 //!
-//! **Invariants:**
-//!
-//! 1. The ring is the NIC's, and is only read. It is consumed from the head alone.
-//! 2. Its slots are the program's depth, the slack, the credits, and one that the NIC leaves free.
-//! 3. A poster gets a request's slot or a signal's credit back only while the NIC lacks news of at
-//!    most `slack` consumed CQEs. So a program that keeps within the depth cannot overflow the ring.
-//! 4. The head is published before the NIC hears of it. So a CQE that the head has not passed, when
-//!    a poster looks again, was whole when the poster read it.
-//! 5. The backlog has only CQEs of attached queues, all older than those in the ring.
-//! 6. A signal is added only when no earlier CQE of its queue is still to come. So its CQE stands for
-//!    no completion of the program's, even if the NIC merges CQEs.
+//! The ring has slots for the program's depth, and one that the NIC leaves free. With the shortcuts
+//! it also has *spare* slots, which serve two ends. Some are [credits](super::credits) for added
+//! signals. The others are *slack*: so many CQEs may be consumed before the NIC is told.
 
-mod arming;
 mod backlog;
-mod binding;
 mod completion;
-mod credits;
 mod decode;
 mod doorbell;
-mod fast_poll;
-mod look_ahead;
-mod output;
-mod slow_poll;
-mod state;
+mod events;
+mod poll;
 mod table;
 
 use qedr_hsi::RdmaPwmVal32Data;
 
-pub(super) use self::binding::CqBinding;
-use self::credits::SignalCredits;
-use self::doorbell::CqDoorbell;
-use self::fast_poll::fast_poll;
-pub(super) use self::look_ahead::LookAhead;
-pub use self::output::{Output, Single};
-use self::slow_poll::SlowPoll;
-use self::state::CqShared;
-pub use self::state::CqState;
-pub(super) use self::table::Queue;
+pub(super) use self::backlog::{Backlog, Chunk};
+pub(super) use self::completion::Completions;
+pub(super) use self::decode::Decoded;
+use self::doorbell::{CqDoorbell, SpareRegister};
+pub(super) use self::table::{Flush, Handle, Publish, Queue, Row, Table};
+use super::credits::SignalCredits;
 use crate::counts::tally::Tally;
-use crate::hw::cq_ring::{CqRing, Position, Run};
+use crate::hw::cq_ring::CqRing;
 use crate::hw::doorbell::Doorbell;
-use crate::os::cpu::atomic::Ordering::Relaxed;
-use crate::os::cpu::atomic::{AtomicU32, AtomicUsize};
-use crate::os::cpu::prefetch;
+use crate::os::cpu::atomic::AtomicBool;
+use crate::os::cpu::atomic::Ordering::{Acquire, Release};
 use crate::os::error::Result;
 use crate::os::heap::Shared;
-use crate::os::lock::{Lock, LockMode};
+use crate::os::lock::{Lock, LockMode, Patience};
 
 const LEAST_SPARE: u32 = 128;
 const MOST_SPARE: u32 = 1024;
@@ -78,172 +63,96 @@ pub struct CqSetup {
     pub tally: Option<Tally>,
 }
 
-/// The lock has cache lines of its own, so that posters on other CPUs do not slow a poll.
+/// The first cache line is what posts and empty polls read. The lock starts on the next one.
 #[repr(C, align(64))]
 pub struct CompletionQueue {
-    pub state: Lock<CqState>,
-    shared: Aligned<CqShared>,
+    pub(super) ring: CqRing,
+    pub(super) credits: SignalCredits,
+    welcomes_added_signals: AtomicBool,
+    pub(super) has_channel: bool,
+    pub(super) has_shortcuts: bool,
     spare: u32,
+    /// Tells it from every other CQ that the process has had.
+    pub(super) serial: u64,
+    _next_line: [CacheLine; 0],
+    pub state: Lock<CqState>,
+    spare_register: SpareRegister,
 }
 
 #[repr(align(64))]
-struct Aligned<T>(T);
+struct CacheLine;
 
-impl<T> std::ops::Deref for Aligned<T> {
-    type Target = T;
-
-    #[inline(always)]
-    fn deref(&self) -> &T {
-        &self.0
-    }
+/// What a CQ's lock guards. Its holder also moves the ring's head.
+#[repr(C)]
+pub struct CqState {
+    /// How many more CQEs polls may consume with no doorbell, and nothing else to see to.
+    slack_left: i32,
+    pub(super) doorbell: CqDoorbell,
+    pub(super) table: Table,
+    pub(super) backlog: Backlog,
 }
 
 impl CompletionQueue {
     pub fn new(setup: CqSetup) -> Result<Shared<Self>> {
-        let CqSetup { ring, spare, icid, doorbell, has_channel, stock_doorbells, pollers, .. } =
-            setup;
-        // A CQ doorbell for every 32 CQEs costs little, so most spare slots go to added signals.
+        use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+        static SERIAL: AtomicU64 = AtomicU64::new(1);
+
+        let CqSetup { ring, spare, icid, doorbell, has_channel, tally, .. } = setup;
+        let has_shortcuts = !setup.stock_doorbells;
+        // A doorbell for every 32 CQEs costs little, so most spare slots go to added signals.
         let slack = (spare / 8).max(32).min(spare / 2);
-        let mut quiet = Run::new(&ring);
-        quiet.aim(Position::START, slack);
+        // Any thread may read an event, whatever the program has promised of its polls. It could
+        // take the lock from plain stores only by a system call.
+        let mode = if has_channel { LockMode::any_thread() } else { setup.pollers };
+        let doorbell = CqDoorbell::new(doorbell, icid, &ring, slack, has_shortcuts);
+        let spare_register = doorbell.spare_register();
         let state = CqState {
-            quiet,
-            table: Default::default(),
-            reported: 0,
-            backlog: Default::default(),
-            tally: setup.tally,
+            slack_left: 0,
+            doorbell,
+            table: Table::new(tally),
+            backlog: Backlog::default(),
         };
-        let shared = CqShared {
+        Shared::new(Self {
             ring,
-            arming: AtomicU32::new(0),
-            next_reply_cqe: AtomicUsize::new(0),
             credits: SignalCredits::new((spare - slack) as u16),
-            slack,
+            welcomes_added_signals: AtomicBool::new(has_shortcuts),
             has_channel,
-            stock_doorbells,
-            doorbell: Lock::new(
-                CqDoorbell::new(doorbell, icid, stock_doorbells),
-                LockMode::any_thread(),
-            ),
-        };
-        Shared::new(Self { state: Lock::new(state, pollers), shared: Aligned(shared), spare })
+            has_shortcuts,
+            spare,
+            serial: SERIAL.fetch_add(1, Relaxed),
+            _next_line: [],
+            state: Lock::new(state, mode),
+            spare_register,
+        })
     }
 
     /// How many CQEs may wait to be polled.
     pub fn depth(&self) -> u32 {
-        self.shared.ring.slots() - 1 - self.spare
+        self.ring.slots() - 1 - self.spare
     }
 
     /// At least this many of the program's CQEs are waiting.
-    pub fn waiting(&self) -> u32 {
-        let (state, CqShared { ring, credits, .. }) = (self.state.seize(), &*self.shared);
-        let in_ring = ring.count(ring.end_of_written()).wrapping_sub(ring.count(ring.head()));
-        (state.backlog.len() + in_ring).saturating_sub(credits.granted().into())
+    pub fn waiting(&self) -> Result<u32> {
+        let state = self.state.seize(Patience::Endless)?;
+        let (ring, head) = (&self.ring, self.ring.head());
+        let in_ring = ring.count(ring.end_of_written(head)).wrapping_sub(ring.count(head));
+        let cqes = state.backlog.len() + in_ring;
+        Ok(cqes.saturating_sub(self.credits.granted().into()))
     }
 
     /// Takes no lock.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.shared.ring.is_empty()
+        self.ring.is_empty()
     }
 
-    /// A CQE that the NIC wrote is not in the cache. Before a poll's lock, this lets the miss for the
-    /// reply's look ahead overlap the poll's own.
     #[inline(always)]
-    pub fn prefetch_for_reply(&self) {
-        let address = self.shared.next_reply_cqe.load(Relaxed);
-        if address != 0 {
-            prefetch(address as *const u8);
-        }
+    pub(super) fn welcomes_added_signals(&self) -> bool {
+        self.welcomes_added_signals.load(Acquire)
     }
 
-    pub fn lock_and_poll(&self, output: &mut impl Output) {
-        match self.state.lock_unless_open() {
-            Some(mut state) => self.poll(&mut state, output),
-            // The program may never end that extended poll: it could be this very thread's.
-            None => self.poll(&mut self.state.seize(), output),
-        }
-    }
-
-    /// Fills `output` until it or the CQ runs out.
-    pub fn poll(&self, state: &mut CqState, output: &mut impl Output) {
-        if !self.start_poll(state, output) {
-            self.finish_poll(state, output);
-        }
-    }
-
-    /// Fills `output` until it or the CQ runs out, as far as that needs no call. If this returns
-    /// false, [`finish_poll`](Self::finish_poll) must follow.
     #[inline(always)]
-    pub fn start_poll(&self, state: &mut CqState, output: &mut impl Output) -> bool {
-        fast_poll::<false>(&self.shared, state, output)
-    }
-
-    #[inline(never)]
-    pub fn finish_poll(&self, state: &mut CqState, output: &mut impl Output) {
-        let cq = &*self.shared;
-        // Most often the slack has run out, and a doorbell is all that the fast poll needs.
-        if state.quiet.is_over() {
-            state.report(cq);
-        }
-        while !fast_poll::<true>(cq, state, output) {
-            let mut poll = SlowPoll::new(cq, state);
-            loop {
-                if output.is_full() || !poll.step::<true>(output) {
-                    return;
-                }
-                if poll.may_hurry() {
-                    break;
-                }
-            }
-        }
-    }
-
-    pub fn arm(&self, solicited_only: bool) {
-        let cq = &*self.shared;
-        // An added signal in the ring would raise the event at once.
-        if cq.credits.granted() > 0 && !self.is_sleeper() {
-            self.skip_hidden_cqes();
-        }
-        cq.with_doorbell(|doorbell| doorbell.arm(&cq.ring, solicited_only));
-    }
-
-    /// The program has read an event of this CQ's.
-    pub fn read_event(&self) {
-        let cq = &*self.shared;
-        let at_risk = cq.with_doorbell(|doorbell| {
-            let at_risk = doorbell.arming.at_risk(cq.credits.granted() > 0);
-            doorbell.read_event(&cq.ring);
-            at_risk
-        });
-        // If the event was for a CQE that the program never sees, its own must still raise one.
-        if let Some(solicited_only) = at_risk {
-            self.skip_hidden_cqes();
-            if self.is_empty() {
-                self.arm(solicited_only);
-            }
-        }
-    }
-
-    /// Makes this CQ, which has no queues yet, as armed and as slept on as `other`.
-    pub fn copy_arming(&self, other: &Self) {
-        if other.is_sleeper() {
-            self.read_event();
-        }
-        let pending = other.shared.with_doorbell(|doorbell| doorbell.arming.pending());
-        pending.inspect(|solicited_only| self.arm(*solicited_only));
-    }
-
-    fn is_sleeper(&self) -> bool {
-        self.shared.with_doorbell(|doorbell| doorbell.arming.is_sleeper())
-    }
-
-    /// Any thread may get here, and at any time, so it enters as a control verb.
-    fn skip_hidden_cqes(&self) {
-        if !self.is_empty() {
-            let mut state = self.state.seize();
-            let mut poll = SlowPoll::new(&self.shared, &mut state);
-            (0..MOST_SPARE).take_while(|_| poll.skip()).count();
-        }
+    fn welcome_added_signals(&self, is_welcome: bool) {
+        self.welcomes_added_signals.store(is_welcome, Release);
     }
 }

@@ -2,25 +2,27 @@
 
 use std::mem::transmute;
 use std::ops::Deref;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arbitrary::Arbitrary;
 use qedr_rs::growth::{Demand, KernelCq, Rings, Seat};
 use qedr_rs::hw::cq_ring::CqRing;
 use qedr_rs::hw::doorbell::{Doorbell, Register, Word};
 use qedr_rs::hw::pages::Pages;
-use qedr_rs::hw::ring::Ring;
-use qedr_rs::hw::shuffle::Vector;
 use qedr_rs::hw::window::{DoorbellPage, Windows};
+use qedr_rs::hw::work_ring::WorkRing;
 use qedr_rs::os::error::Error;
 use qedr_rs::os::heap::Shared;
 use qedr_rs::os::lock::LockMode;
 use qedr_rs::queue::cq::{CompletionQueue, CqSetup};
-use qedr_rs::queue::pair::{Bindings, Modification, QueuePair, ReceiveSource};
+use qedr_rs::queue::pair::{Bindings, QueuePair, ReceiveSource};
 use qedr_rs::queue::receive::ReceiveSetup;
 use qedr_rs::queue::send::{DpmLimits, SendCaps, SendSetup};
 use qedr_rs::queue::shared_receive::SharedReceiveQueue;
 use qedr_rs::verbs::object::{Blank, Body, Object};
-use qedr_rs::verbs::{object, poll, queues, variants};
+use qedr_rs::verbs::qp_state::QpState;
+use qedr_rs::verbs::{batch, extended_poll, object, queues};
 use rdma_core_sys::verbs::*;
 
 pub const EDPM_LIMIT: u16 = 256;
@@ -87,7 +89,8 @@ impl Memory {
 /// What a context would fix.
 #[derive(Arbitrary, Clone, Copy, Debug, Default)]
 pub struct Settings {
-    pub portable: bool,
+    /// Whether open locks do without `membarrier`.
+    pub fenced: bool,
     pub one_thread: bool,
     pub stock_doorbells: bool,
     pub no_edpm: bool,
@@ -102,7 +105,7 @@ impl Settings {
             // SAFETY: a test that sets this makes its calls on each queue in turn.
             true => unsafe { LockMode::one_thread_at_a_time() },
             // Both kinds of fence get their turn.
-            false if self.portable => LockMode::any_thread(),
+            false if self.fenced => LockMode::any_thread(),
             false => LockMode::any_thread().extended(),
         }
     }
@@ -142,26 +145,45 @@ fn doorbell<W: Word>(page: &Shared<DoorbellPage>, number: usize) -> (Doorbell<W>
 }
 
 /// A verbs object, destroyed on drop.
-pub struct Owned<B: Body>(pub *mut B::Public);
+pub struct Owned<B: Destroy>(pub *mut B::Public);
+
+/// What a verb does to an object's queues once the kernel has destroyed it.
+pub trait Destroy: Body {
+    fn destroy(self) {}
+}
+
+impl Destroy for queues::Cq {}
+
+impl Destroy for queues::Qp {
+    fn destroy(self) {
+        if let queues::Queues::Pair(pair) = self.queues {
+            pair.destroy();
+        }
+    }
+}
+
+impl Destroy for queues::Srq {
+    fn destroy(self) {
+        self.queue.destroy();
+    }
+}
 
 // SAFETY: every verb is thread-safe, and a test that sets `Settings::one_thread` keeps its promise.
-unsafe impl<B: Body> Send for Owned<B> {}
+unsafe impl<B: Destroy> Send for Owned<B> {}
 // SAFETY: the same verbs are all that `&Owned` allows.
-unsafe impl<B: Body> Sync for Owned<B> {}
+unsafe impl<B: Destroy> Sync for Owned<B> {}
 
-impl<B: Body> Owned<B> {
+impl<B: Destroy> Owned<B> {
     pub fn body(&self) -> &B {
         // SAFETY: the object is live, and this is how an entry point receives it.
         unsafe { transmute::<*mut B::Public, Object<B>>(self.0) }.body()
     }
 }
 
-impl<B: Body> Drop for Owned<B> {
+impl<B: Destroy> Drop for Owned<B> {
     fn drop(&mut self) {
         // SAFETY: the object is live, and this is its one owner.
-        unsafe { transmute::<*mut B::Public, object::Owned<B>>(self.0) }
-            .destroy(|_| Ok(()))
-            .unwrap();
+        unsafe { transmute::<*mut B::Public, object::Owned<B>>(self.0).into_body() }.destroy();
     }
 }
 
@@ -211,7 +233,7 @@ impl Cq {
     pub fn with_spare(settings: Settings, spare: u32) -> Self {
         let (ring, first) = kernel_cq(settings, 128, spare);
         let mut blank = Blank::<queues::Cq>::new().unwrap();
-        poll::install(blank.header());
+        extended_poll::install(blank.header());
         let (channel, pollers) = (std::ptr::null_mut(), settings.lock_mode());
         let later = queues::RingSettings { channel, vector: 0, pollers };
         let cq = queues::Cq::new(Rings::new(ring).unwrap(), later, None);
@@ -274,10 +296,8 @@ impl Srq {
         if let Some((seat, (_, id))) = seat.as_ref().zip(xrc) {
             queue.complete_in(&seat.queue, id).unwrap();
         }
-        let receiver = queue.receiver.lock();
-        let ring = Memory::of(receiver.ring_pages());
-        let producers = Memory::of(receiver.producer_pages()).part(0, 8);
-        drop(receiver);
+        let (ring, producers) = queue.pages();
+        let (ring, producers) = (Memory::of(ring), Memory::of(producers).part(0, 8));
         let srq = queues::Srq {
             queue,
             id: xrc.map_or(0, |xrc| xrc.1),
@@ -308,7 +328,7 @@ pub struct QpSpec {
 pub struct Qp {
     pub object: Owned<queues::Qp>,
     pub handle: u64,
-    pub cpu: Option<Vector>,
+    state: AtomicU32,
     pub window: Memory,
     pub send_ring: Memory,
     pub send_bell: Bell,
@@ -335,7 +355,8 @@ impl Qp {
         let (handle, page, depth) = (bindings.handle(), page(), spec.depth);
         let Settings { stock_doorbells, .. } = settings;
 
-        let (ring, (sq_doorbell, send_bell)) = (Ring::new(depth, 18).unwrap(), doorbell(&page, 0));
+        let (ring, (sq_doorbell, send_bell)) =
+            (WorkRing::new(depth, 18).unwrap(), doorbell(&page, 0));
         let send_ring = Memory::of(ring.pages());
         let send = SendSetup {
             ring,
@@ -362,7 +383,8 @@ impl Qp {
         let ((second, second_receive_bell), mut receive) = (register(&page, 2), None);
         let source = match receiver {
             Receiver::Own(_) => {
-                let (ring, (doorbell, bell)) = (Ring::new(depth, 4).unwrap(), doorbell(&page, 1));
+                let (ring, (doorbell, bell)) =
+                    (WorkRing::new(depth, 4).unwrap(), doorbell(&page, 1));
                 receive = Some((Memory::of(ring.pages()), bell));
                 let (icid, second_doorbell) = (!spec.number, settings.iwarp.then_some(second));
                 let setup =
@@ -374,23 +396,18 @@ impl Qp {
         };
 
         let pair = QueuePair::new(bindings, spec.number.into(), send, source, settings.lock_mode());
-        let cpu = (!settings.portable).then(|| Vector::detect().expect("a CPU with SSSE3"));
         let mut blank = Blank::<queues::Qp>::new().unwrap();
-        variants::install_batch(&mut blank.header().public, cpu);
+        batch::install(&mut blank.header().public);
         let object = Owned(blank.finish(queues::Qp {
-            queues: queues::Queues::Pair(pair.unwrap()),
-            capacity: ibv_qp_cap::default(),
-            sq_sig_all: spec.signal_all,
-            state: qedr_rs::verbs::qp_state::QpState::Iwarp.locked(),
-            is_draining: false.into(),
+            batch: Some(batch::Batch::new().unwrap()),
             seats: [Some(send_seat), receive_seat],
-            domain: None,
+            ..queues::Qp::new(queues::Queues::Pair(pair.unwrap()), QpState::Iwarp)
         }));
         let window = Memory::of(page.pages()).part(0, WINDOW_BYTES);
         let qp = Self {
             object,
             handle,
-            cpu,
+            state: IBV_QPS_RESET.into(),
             window,
             send_ring,
             send_bell,
@@ -401,15 +418,31 @@ impl Qp {
         qp
     }
 
-    pub fn enter(&self, state: ibv_qp_state) {
-        self.modify(Modification { state: Some(state), is_loopback: None }, true);
+    pub fn pair(&self) -> &QueuePair {
+        self.object.body().pair().unwrap()
     }
 
-    pub fn modify(&self, change: Modification, kernel_agrees: bool) {
-        let kernel = || kernel_agrees.then_some(()).ok_or(Error::invalid("the kernel refused"));
-        assert_eq!(
-            self.object.body().pair().unwrap().modify(change, kernel).is_ok(),
-            kernel_agrees
-        );
+    /// Takes the queues to `state`, through any states that lie between.
+    pub fn enter(&self, state: ibv_qp_state) {
+        let (from, pair) = (self.state.swap(state, Relaxed), self.pair());
+        if state == IBV_QPS_RESET {
+            let was_connected = matches!(from, IBV_QPS_RTR | IBV_QPS_RTS | IBV_QPS_SQD);
+            return pair.reset(was_connected, || Ok(())).unwrap();
+        }
+        if from == IBV_QPS_RESET {
+            pair.restart().unwrap();
+        }
+        if from == IBV_QPS_INIT && state != IBV_QPS_INIT {
+            pair.announce_receives().unwrap();
+        }
+        if from < IBV_QPS_RTS && state >= IBV_QPS_RTS {
+            pair.open_sends().unwrap();
+        }
+    }
+
+    /// A RESET of a connected QP that the kernel refuses, after `meanwhile`.
+    pub fn fail_to_reset(&self, meanwhile: impl FnOnce()) {
+        let kernel = || (meanwhile(), Err(Error::invalid("the kernel refused"))).1;
+        self.pair().reset(true, kernel).unwrap_err();
     }
 }

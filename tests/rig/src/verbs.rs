@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr::{null_mut, without_provenance_mut};
 
 use qedr_rs::verbs::object::Object;
-use qedr_rs::verbs::{poll, post_recv, variants};
+use qedr_rs::verbs::{poll, post_recv, post_send};
 use rdma_core_sys::verbs::*;
 
 use crate::device::{Cq, Qp, Srq};
@@ -140,7 +140,7 @@ impl Qp {
     pub fn post_send(&self, requests: &[Send]) -> Result<(), Refused> {
         let sges: Vec<_> = requests.iter().map(|r| Sges::new(&r.buffers, r.is_inline())).collect();
         let list = requests.iter().zip(&sges).map(|(r, sges)| send_wr(r, sges)).collect();
-        let (verb, qp) = (variants::post_send(self.cpu), self.object.0);
+        let (verb, qp) = (post_send::post_send as *const (), self.object.0);
         // SAFETY: the QP is live and the list is well formed.
         post(
             list,

@@ -153,12 +153,10 @@ proptest! {
 
 /// Each length starts at another place in the ring, so WQEs wrap at each of their elements.
 #[test]
-fn every_inline_length_is_the_same_by_vector_and_portable_code() {
+fn every_inline_length_follows_the_model() {
     use Opcode::*;
-    for (portable, interface) in
-        [false, true].into_iter().flat_map(|p| [(p, Interface::PostSend), (p, Interface::Batch)])
-    {
-        let mut world = World::new(Settings { portable, ..Settings::default() });
+    for interface in [Interface::PostSend, Interface::Batch] {
+        let mut world = World::new(Settings::default());
         for length in 0..=256 {
             for opcode in [Send, SendWithImm, SendWithInv, Write, WriteWithImm] {
                 for lengths in [&[length][..], &[length / 3, length - length / 3]] {

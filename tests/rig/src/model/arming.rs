@@ -1,7 +1,7 @@
 //! The program's armings, the NIC's events, and the doorbells between, which may be dropped.
 
 const SOLICITED: u8 = 0x08;
-const ANY: u8 = 0x10;
+pub const ANY: u8 = 0x10;
 
 #[derive(Default)]
 pub struct Arming {

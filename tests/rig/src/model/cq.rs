@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
-use super::arming::Arming;
+use super::arming::{ANY, Arming};
 use crate::device::{CQ_ICID, Cq, SPARE_SLOTS, Settings};
-use crate::wire::Cqe;
+use crate::wire::{Cqe, CqeType};
 
 /// How the NIC is to merge a doorbell's count with its own.
 const SET: u8 = 1;
@@ -80,8 +80,15 @@ impl ModelCq {
     /// With a completion `is_waiting`, the NIC must know of a CQE to raise the event for.
     pub fn arm(&mut self, solicited_only: bool, is_waiting: bool) {
         self.real.arm(solicited_only);
-        let consumed = self.real.bell.register.all()[4..].try_into().unwrap();
-        self.arming.arm(solicited_only, u32::from_le_bytes(consumed));
+        let word = self.real.bell.register.all();
+        let consumed = u32::from_le_bytes(word[4..].try_into().unwrap());
+        // The NIC would not fire for a solicited CQE that it takes for consumed.
+        let may_be_missed = |waiting: &Waiting| {
+            let Waiting { cqe, position, .. } = waiting;
+            *position <= consumed && (cqe.kind() != CqeType::Requester || cqe.status() != 0)
+        };
+        let is_widened = word[2] == ANY && self.waiting.iter().any(may_be_missed);
+        self.arming.arm(solicited_only && !is_widened, consumed);
         assert!(self.hear_doorbell(), "arming rings");
         assert!(!is_waiting || self.reported < self.produced, "no event will come");
     }

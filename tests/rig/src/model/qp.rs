@@ -1,7 +1,6 @@
 //! What a QP must accept, and what it must then show the NIC.
 
 use arbitrary::Arbitrary;
-use qedr_rs::queue::pair::Modification;
 use rdma_core_sys::verbs::*;
 
 use super::queue::Signal;
@@ -18,11 +17,13 @@ pub enum Interface {
     AbortedBatch,
 }
 
-/// From `ibv_wr_start` on. A request is checked when the next one starts, or at the end.
+/// From `ibv_wr_start` on. A request may be checked at any time from when the next one starts.
 #[derive(Default)]
 struct Batch {
     requests: Vec<Send>,
+    /// The first refusal, if each request is checked as early as it can be.
     errno: Option<i32>,
+    is_lost_to_reset: bool,
     /// The program had polled every earlier send when the second request started.
     started_idle: bool,
 }
@@ -59,7 +60,7 @@ impl ModelQp {
 
     pub fn set_loopback(&mut self, loopback: bool) {
         self.loopback = loopback;
-        self.real.modify(Modification { state: None, is_loopback: Some(loopback) }, true);
+        self.real.pair().set_loopback(loopback).unwrap();
     }
 
     /// The kernel's table of transitions.
@@ -73,10 +74,9 @@ impl ModelQp {
     }
 
     pub fn enter(&mut self, state: ibv_qp_state) {
-        let is_allowed = self.can_enter(state);
-        self.real.modify(Modification { state: Some(state), is_loopback: None }, is_allowed);
         let before = self.state;
-        if is_allowed {
+        if self.can_enter(state) {
+            self.real.enter(state);
             self.state = state;
         }
         if self.state == IBV_QPS_RESET && before != IBV_QPS_RESET {
@@ -93,6 +93,7 @@ impl ModelQp {
         self.previous_size = 0;
         if let Some(batch) = self.batch.as_mut().filter(|batch| !batch.requests.is_empty()) {
             batch.errno.get_or_insert(libc::EINVAL);
+            batch.is_lost_to_reset = true;
         }
     }
 
@@ -159,8 +160,14 @@ impl ModelQp {
     pub fn end_batch(&mut self, abort: bool, welcomes_signals: bool) {
         self.start_batch();
         self.check_latest();
-        let Batch { requests, errno, started_idle } = self.batch.take().unwrap();
-        assert_eq!(self.real.end_batch(abort).err(), errno.filter(|_| !abort));
+        let Batch { requests, errno: early, is_lost_to_reset, started_idle } =
+            self.batch.take().unwrap();
+        let is_valid =
+            |request: &Send| self.is_valid(request, Interface::Batch) && !is_lost_to_reset;
+        let late = first_refusal(&requests, self.room(), is_valid).err().map(|(errno, _)| errno);
+        let errno = self.real.end_batch(abort).err();
+        let allowed = if abort { [None; 2] } else { [early, late] };
+        assert!(allowed.contains(&errno), "the batch gave {errno:?}, and not one of {allowed:?}");
         let posted = if abort || errno.is_some() { &[] } else { &requests[..] };
         self.check_posted(posted, (requests.len() != 1).then_some(started_idle), welcomes_signals);
     }

@@ -112,20 +112,20 @@ fn a_destroyed_qps_cqe_never_reaches_its_successor() {
 }
 
 #[test]
-fn two_cqs_share_an_srqs_one_receive() {
+fn each_cq_of_an_srq_frees_just_its_own_receive() {
     model(|| {
-        let srq = Srq::new(settings(), 1, None);
-        srq.post(&[Receive::default()]).unwrap();
-        let cqs = [new_cq(), new_cq()];
+        let srq = Srq::new(settings(), 3, None);
+        srq.post(&vec![Receive::default(); 3]).unwrap();
+        let cqs = [new_cq(), new_cq(), new_cq()];
         let _qps = cqs.each_ref().map(|cq| {
             let qp = new_qp(1, 1, cq, Receiver::Shared(cq, &srq));
             cq.write(0, cqe(CqeType::Srq, &qp, 0));
             qp
         });
-        let [ours, theirs] = cqs;
-        let poller = spawn(move || ids(&theirs).len());
-        assert_eq!(ids(&ours).len() + poller.join().unwrap(), 1);
-        assert_eq!(srq.post(&[Receive::default(), Receive::default()]), Err((libc::ENOMEM, 1)));
+        let [first, second, third] = cqs;
+        let poller = spawn(move || ids(&third).len());
+        assert_eq!([ids(&first).len(), ids(&second).len(), poller.join().unwrap()], [1; 3]);
+        assert_eq!(srq.post(&vec![Receive::default(); 4]), Err((libc::ENOMEM, 3)));
     });
 }
 

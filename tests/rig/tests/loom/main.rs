@@ -45,8 +45,8 @@ fn with_each_kind_of_cq(scenario: fn(Arc<Cq>)) {
 
 /// Atomic with fences, atomic with `membarrier`, and with plain stores.
 fn with_each_lock_mode(scenario: impl Fn(Settings) + Copy + std::marker::Send + Sync + 'static) {
-    for (portable, one_thread) in [(true, false), (false, false), (false, true)] {
-        explore(2, move || scenario(Settings { portable, one_thread, ..Settings::default() }));
+    for (fenced, one_thread) in [(true, false), (false, false), (false, true)] {
+        explore(2, move || scenario(Settings { fenced, one_thread, ..Settings::default() }));
     }
 }
 

@@ -1,7 +1,9 @@
-//! A CQ's spare slots, as credits for added signals.
+//! Room in a CQ for added signals.
 //!
-//! A send queue is granted credits and keeps them until it is destroyed. They are its *allowance*:
-//! the most added signals that it may have unpolled. So a send needs no atomic read-modify-write.
+//! The program has sized its CQ for the completions that it asked for, so ours need slots beyond
+//! that. Each such slot is a *credit*. A send queue is granted some, and keeps them until it is
+//! destroyed. They are its *allowance*: the most added signals that it may have unpolled. So a send
+//! needs no atomic instruction, unless it asks for a larger allowance.
 
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
@@ -13,7 +15,7 @@ const FIRST_GRANT: u16 = 2;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes)]
 #[repr(C)]
-struct Pool {
+struct CreditPool {
     free: u16,
     /// Send queues that have an allowance.
     holders: u16,
@@ -26,37 +28,32 @@ pub struct SignalCredits {
 
 impl SignalCredits {
     pub fn new(total: u16) -> Self {
-        Self { pool: AtomicU32::new(transmute!(Pool { free: total, holders: 0 })), total }
+        Self { pool: AtomicU32::new(transmute!(CreditPool { free: total, holders: 0 })), total }
     }
 
     #[inline(always)]
-    fn pool(&self) -> Pool {
-        transmute!(self.pool.load(Relaxed))
-    }
-
-    #[inline(always)]
-    pub fn has_free(&self) -> bool {
-        self.pool().free != 0
-    }
-
     pub fn granted(&self) -> u16 {
-        self.total - self.pool().free
+        let CreditPool { free, .. } = transmute!(self.pool.load(Relaxed));
+        self.total - free
     }
 
     /// Returns how many more credits a queue gets that has used up its `allowance`. An allowance
     /// doubles, up to an equal share. The last eighth of the pool is kept for first grants.
-    #[cold]
     pub fn ask(&self, allowance: u16) -> u16 {
         let mut grant = 0;
         let _ = self.pool.fetch_update(AcqRel, Acquire, |word| {
-            let Pool { free, holders } = transmute!(word);
+            grant = 0;
+            let CreditPool { free, holders } = transmute!(word);
+            if free == 0 {
+                return None;
+            }
             let to_share = (self.total / holders.max(1)).saturating_sub(allowance);
             grant = match allowance {
                 0 => free.min(FIRST_GRANT),
                 _ => free.saturating_sub(self.total / 8).min(to_share).min(allowance),
             };
             let holders = holders + u16::from(allowance == 0);
-            (grant > 0).then(|| transmute!(Pool { free: free - grant, holders }))
+            (grant > 0).then(|| transmute!(CreditPool { free: free - grant, holders }))
         });
         grant
     }
@@ -64,8 +61,8 @@ impl SignalCredits {
     /// The queue's CQEs must have left the ring.
     pub fn give_back(&self, allowance: u16) {
         let _ = self.pool.fetch_update(AcqRel, Acquire, |word| {
-            let Pool { free, holders } = transmute!(word);
-            let pool = || Pool { free: free + allowance, holders: holders - 1 };
+            let CreditPool { free, holders } = transmute!(word);
+            let pool = || CreditPool { free: free + allowance, holders: holders - 1 };
             (allowance > 0).then(|| transmute!(pool()))
         });
     }
@@ -89,7 +86,7 @@ mod tests {
         let credits = SignalCredits::new(224);
         assert_eq!(greedy(&credits), [196]);
         assert_eq!(greedy::<15>(&credits), [2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 0]);
-        assert!(!credits.has_free() && credits.granted() == 224);
+        assert_eq!(credits.granted(), 224);
     }
 
     #[test]

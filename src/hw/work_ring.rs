@@ -1,4 +1,7 @@
-//! The rings of SQs, RQs and SRQs: 16-byte elements that we write and never read.
+//! The ring of a work queue: an SQ, an RQ or an SRQ.
+//!
+//! It is an array of 16-byte elements that we write and the NIC reads. A request is a run of
+//! elements, called a WQE, which may wrap round the end. We never read the ring back.
 
 use qedr_hsi::ELEMENT_BYTES;
 
@@ -16,7 +19,8 @@ pub fn words(element: Element) -> [u64; 2] {
 }
 
 /// It does not track free space: its owner admits only as many requests as fit at their largest.
-pub struct Ring {
+#[repr(C)]
+pub struct WorkRing {
     /// Always an element of `pages`.
     next: *mut Element,
     end: usize,
@@ -24,9 +28,9 @@ pub struct Ring {
 }
 
 // SAFETY: the pointer is into pages that the ring owns, and is followed only through `&mut`.
-unsafe impl Send for Ring {}
+unsafe impl Send for WorkRing {}
 
-impl Ring {
+impl WorkRing {
     pub fn new(requests: u16, elements_each: usize) -> Result<Self> {
         let pages = Pages::zeroed(usize::from(requests) * elements_each * ELEMENT_BYTES)?;
         let start = pages.start().as_ptr();
@@ -37,20 +41,12 @@ impl Ring {
         &self.pages
     }
 
+    /// Has `write` add the elements of one WQE.
     #[inline(always)]
-    pub fn writer(&mut self) -> RingWriter<'_> {
-        RingWriter { next: self.next, straight: 0, ring: self }
-    }
-
-    /// The same, if `elements` fit before the last one. For a constant, no store then needs a test.
-    #[inline(always)]
-    pub fn straight_writer(&mut self, elements: u8) -> Option<RingWriter<'_>> {
-        let (next, straight) = (self.next, usize::from(elements));
-        if next.addr() + straight * ELEMENT_BYTES >= self.end {
-            unlikely();
-            return None;
-        }
-        Some(RingWriter { next, straight, ring: self })
+    pub fn append(&mut self, write: impl FnOnce(&mut Appender)) {
+        let mut appender = Appender { ring: self, next: self.next, end: self.end };
+        write(&mut appender);
+        self.next = appender.next;
     }
 
     #[inline(always)]
@@ -66,27 +62,19 @@ impl Ring {
 
     /// Goes back to an earlier [`offset`](Self::offset).
     pub fn seek(&mut self, offset: usize) {
-        let index = offset % self.pages.bytes() / ELEMENT_BYTES;
+        let index = offset.checked_rem(self.pages.bytes()).unwrap_or(0) / ELEMENT_BYTES;
         self.next = self.pages.start().as_ptr().cast::<Element>().wrapping_add(index);
     }
 }
 
-/// The ring's position in a register. The ring gets it back on drop.
-pub struct RingWriter<'a> {
-    ring: &'a mut Ring,
+/// The end of a ring, in registers while a WQE is written.
+pub struct Appender<'a> {
+    ring: &'a WorkRing,
     next: *mut Element,
-    /// This many elements are known to fit before the ring's last.
-    straight: usize,
+    end: usize,
 }
 
-impl Drop for RingWriter<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.ring.next = self.next;
-    }
-}
-
-impl RingWriter<'_> {
+impl Appender<'_> {
     /// Stores an element that was built in registers.
     #[inline(always)]
     pub fn push(&mut self, element: Element) {
@@ -103,36 +91,12 @@ impl RingWriter<'_> {
     /// Stores `change` of each of `elements`, which is likely to be in a vector register.
     #[inline(always)]
     pub fn extend(&mut self, elements: &[Element], change: impl Fn(Element) -> Element) {
-        let is_known_to_fit = elements.len() <= self.straight;
-        self.straight = self.straight.saturating_sub(elements.len());
-        if !is_known_to_fit && size_of_val(elements) >= self.ring.end - self.next.addr() {
+        if size_of_val(elements) >= self.end - self.next.addr() {
             unlikely();
-            for element in elements {
-                self.push(change(*element));
-            }
-            return;
+            return elements.iter().for_each(|element| self.push(change(*element)));
         }
-        let (fours, rest) = elements.as_chunks::<4>();
-        // SAFETY: all the elements fit before the ring's last one.
-        unsafe {
-            for four in fours {
-                self.push_straight(four, &change);
-            }
-            if let Some(two) = rest.first_chunk::<2>() {
-                self.push_straight(two, &change);
-            }
-            if let (_, [one]) = rest.as_chunks::<2>() {
-                self.push_straight(&[*one], &change);
-            }
-        }
-    }
-
-    /// # Safety
-    /// The ring must have more than `elements` before its end.
-    #[inline(always)]
-    unsafe fn push_straight(&mut self, elements: &[Element], change: &impl Fn(Element) -> Element) {
         for element in elements {
-            // SAFETY: `next` is an element of the ring, and the caller left room for the rest.
+            // SAFETY: `next` is an element of the ring, and all of these fit before its last one.
             unsafe { self.next.write(change(*element)) };
             self.next = self.next.wrapping_add(1);
         }
@@ -142,9 +106,7 @@ impl RingWriter<'_> {
     fn step(&mut self) -> *mut Element {
         let element = self.next;
         self.next = element.wrapping_add(1);
-        if self.straight > 0 {
-            self.straight -= 1;
-        } else if self.next.addr() == self.ring.end {
+        if self.next.addr() == self.end {
             unlikely();
             self.next = self.ring.pages.start().as_ptr().cast();
         }

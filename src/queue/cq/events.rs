@@ -1,0 +1,120 @@
+//! What `ibv_req_notify_cq` and `ibv_get_cq_event` do to a CQ. The rules are in
+//! [`arming`](crate::queue::arming).
+//!
+//! The trouble here is *hidden* CQEs, which the program never sees: those of added signals, and the
+//! flush of a QP that is reset. The NIC fires for them as for any other.
+
+use super::{CompletionQueue, Completions, CqState, Decoded, MOST_SPARE, Publish};
+use crate::os::error::Result;
+use crate::os::lock::{Patience, Stuck};
+use crate::queue::arming::Trigger;
+
+impl CompletionQueue {
+    #[inline(always)]
+    pub fn arm(&self, solicited_only: bool) {
+        let trigger = if solicited_only { Trigger::Solicited } else { Trigger::Any };
+        let armed = self.lock_from_any_thread(
+            #[inline(always)]
+            move |state| {
+                // An added signal's CQE in the ring would make the CQ fire at once.
+                if !state.doorbell.arming.is_sleeper && self.credits.granted() > 0 {
+                    self.skip_hidden_cqes(state);
+                }
+                self.arm_for(state, trigger);
+            },
+        );
+        if armed.is_err() {
+            self.spare_register.arm(&self.ring, trigger);
+        }
+    }
+
+    /// The program has read an event of this CQ's.
+    #[inline(always)]
+    pub fn read_event(&self) {
+        let _ = self.lock_from_any_thread(
+            #[inline(always)]
+            move |state| {
+                let at_risk = state.doorbell.arming.at_risk(self.credits.granted() > 0);
+                state.doorbell.read_event(&self.ring);
+                self.welcome_added_signals(false);
+                if let Some(trigger) = at_risk {
+                    self.arm_again_if_for_nothing(state, trigger);
+                }
+            },
+        );
+    }
+
+    /// If the event was for a hidden CQE, the program is still owed one for a completion of its own.
+    #[cold]
+    #[inline(never)]
+    fn arm_again_if_for_nothing(&self, state: &mut CqState, trigger: Trigger) {
+        self.skip_hidden_cqes(state);
+        if self.is_empty() {
+            self.arm_for(state, trigger);
+        }
+    }
+
+    /// Makes this CQ, which has no queues yet, as armed and as slept on as `other`.
+    pub fn copy_arming(&self, other: &Self) -> Result<()> {
+        let (is_sleeper, pending) = {
+            let arming = &other.state.seize(Patience::Endless)?.doorbell.arming;
+            (arming.is_sleeper, arming.pending())
+        };
+        let mut state = self.state.seize(Patience::Endless)?;
+        if is_sleeper {
+            state.doorbell.read_event(&self.ring);
+            self.welcome_added_signals(false);
+        }
+        if pending != Trigger::Nothing {
+            self.arm_for(&mut state, pending);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn arm_for(&self, state: &mut CqState, trigger: Trigger) {
+        // The NIC takes the backlog's CQEs for consumed, and so would not fire for a solicited one.
+        let trigger = if state.backlog.may_have_solicited() { Trigger::Any } else { trigger };
+        self.welcome_added_signals(false);
+        state.doorbell.arm(&self.ring, trigger);
+        state.slack_left = state.doorbell.slack_left(&self.ring, self.ring.head());
+    }
+
+    /// Consumes the hidden CQEs that come before the program's first completion.
+    #[cold]
+    #[inline(never)]
+    fn skip_hidden_cqes(&self, state: &mut CqState) {
+        let (mut head, mut left) = (self.ring.head(), MOST_SPARE);
+        let no_room = &mut Completions::new(&mut []);
+        while left > 0 && state.backlog.decode_front(&mut state.table, no_room) {
+            left -= 1;
+        }
+        while left > 0
+            && state.backlog.is_empty()
+            && let Some(slot) = self.ring.reader(head).peek()
+            && state.table.decode(slot.cqe(), Publish::AfterDoorbell, no_room) == Decoded::UsedUp
+        {
+            (head, left) = (self.ring.advance(head, 1), left - 1);
+        }
+        self.report(state, head);
+    }
+
+    /// The polls of a CQ with no channel may lock it with plain stores, if the program has promised
+    /// that they take turns. It has promised nothing of its armings.
+    #[inline(always)]
+    fn lock_from_any_thread(
+        &self,
+        work: impl FnOnce(&mut CqState),
+    ) -> std::result::Result<(), Stuck> {
+        match self.has_channel {
+            true => self.state.lock_or_seize(work),
+            false => self.seize_for(work),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn seize_for(&self, work: impl FnOnce(&mut CqState)) -> std::result::Result<(), Stuck> {
+        self.state.seize(Patience::Limited).map(|mut state| work(&mut state))
+    }
+}

@@ -1,0 +1,106 @@
+//! A poll: it turns CQEs into completions, and then hands their slots back.
+//!
+//! A slot can be handed back to two parties. The NIC gets the CQ's own slots, by a doorbell. A poster
+//! gets those of its work queue, through the ledger. The NIC must hear first. Otherwise a poster on
+//! another CPU could post at once, and the new request's CQE would overflow a CQ that the NIC still
+//! believes full.
+//!
+//! With the shortcuts, the CQ's slack covers some CQEs that the NIC has not heard of. So most polls
+//! tell the posters at once, and ring nothing. Linux's own poll is `qedr_poll_cq`.
+
+use std::mem::MaybeUninit;
+
+use rdma_core_sys::verbs::ibv_wc;
+
+use super::{CompletionQueue, Completions, CqState, Decoded, Publish};
+use crate::hw::cq_ring::Position;
+use crate::os::cpu::atomic::Ordering::SeqCst;
+use crate::os::cpu::atomic::fence;
+
+impl CompletionQueue {
+    /// A poll whose lock is stuck finds nothing.
+    #[inline(always)]
+    pub fn lock_and_poll(&self, room: &mut [MaybeUninit<ibv_wc>]) -> usize {
+        self.state
+            .lock_or_seize(
+                #[inline(always)]
+                move |state| self.poll(state, room),
+            )
+            .unwrap_or(0)
+    }
+
+    /// Fills `room` until it or the CQ runs out. Returns how many completions there are.
+    #[inline(always)]
+    pub fn poll(&self, state: &mut CqState, room: &mut [MaybeUninit<ibv_wc>]) -> usize {
+        let (size, mut completions) = (room.len(), Completions::new(room));
+        let (head, has_backlog) = self.ring.head_and_backlog();
+        let (mut reader, mut slack_left) = (self.ring.reader(head), state.slack_left);
+
+        // The backlog is nearly always empty. If not, its CQEs are older than those in the ring.
+        if has_backlog {
+            slack_left = -1;
+            completions.lend(
+                #[inline(always)]
+                |completions| state.backlog.poll(&mut state.table, completions),
+            );
+        }
+
+        while !completions.is_full()
+            && let Some(slot) = reader.peek()
+        {
+            slack_left -= 1;
+            let when = if slack_left >= 0 { Publish::AtOnce } else { Publish::AfterDoorbell };
+            if state.table.decode_slot(slot, when, &mut completions) == Decoded::NeedsRoom {
+                break;
+            }
+            reader.step();
+        }
+
+        if slack_left >= 0 {
+            state.slack_left = slack_left;
+            self.ring.set_head(reader.position(), false);
+        } else {
+            self.report(state, reader.position());
+        }
+        size - completions.room()
+    }
+
+    /// Moves the head, rings if that is due, and then tells the posters what has been withheld.
+    #[inline(never)]
+    pub(in crate::queue) fn report(&self, state: &mut CqState, head: Position) {
+        // Posters that look ahead must learn that a slot may change before the NIC can change it.
+        let has_backlog = !state.backlog.is_empty();
+        self.ring.set_head(head, has_backlog);
+
+        if state.doorbell.arming.awaits_proof() {
+            self.look_for_proof_of_firing(state);
+        }
+        state.doorbell.report(&self.ring, head, has_backlog);
+        state.table.publish_progress();
+        state.slack_left = state.doorbell.slack_left(&self.ring, head);
+    }
+
+    /// A program that arms a CQ and never sleeps on it, as UCX does, should still get added signals.
+    /// They are welcome again once we can prove that the CQ has fired.
+    #[cold]
+    #[inline(never)]
+    fn look_for_proof_of_firing(&self, state: &mut CqState) {
+        let (CqState { table, doorbell, .. }, ring) = (state, &self.ring);
+        let arming = &mut doorbell.arming;
+        let mut has_fired = arming.has_lapped(ring.count(ring.head()), ring.slots());
+        table.for_each_decoded_row(|row| {
+            let Some((posted, finished)) = row.posted_and_finished() else { return };
+            if row.seen_arming != arming.serial {
+                // A post on another CPU stores its index and then rings. The arming has rung, and we
+                // now load that index. With this fence, a post that we miss rings after the arming.
+                fence(SeqCst);
+                (row.seen_arming, row.posted_before_arming) = (arming.serial, posted.get());
+            }
+            has_fired |= finished.since(row.posted_before_arming).cast_signed() > 0;
+        });
+        if has_fired {
+            arming.has_fired();
+            self.welcome_added_signals(true);
+        }
+    }
+}
