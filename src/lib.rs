@@ -6,10 +6,17 @@
 //!
 //! Each layer uses only those below it:
 //!
-//! - `loader` finds libibverbs' private layout, and registers.
-//! - [`verbs`] has the C entry points.
-//! - [`queue`] is what a queue does, in safe code.
-//! - [`hw`] has the pages, rings, doorbells, barriers and locks.
+//! | Layer | Job |
+//! |---|---|
+//! | `loader` | Finds libibverbs' private layout, and registers |
+//! | [`verbs`] | The C entry points |
+//! | `workarounds` | All that exists only because of a fault in the kernel |
+//! | `kernel` | Sends commands to the kernel |
+//! | [`growth`] | A CQ as several rings |
+//! | [`queue`] | What a send, a receive and a poll do, in safe code |
+//! | [`counts`] | Counts of how sends went, and their files |
+//! | [`hw`] | Pages, rings, doorbells and barriers |
+//! | [`os`] | The lock, the heap, fork, cancellation, errors and the log |
 
 // The data path has no `catch_unwind`, so it must have nothing to catch.
 #![cfg_attr(not(test), deny(clippy::indexing_slicing, clippy::panic))]

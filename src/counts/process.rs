@@ -14,7 +14,7 @@ use std::time::UNIX_EPOCH;
 use qedr_counts::{Count, MAGIC, Name, VERSION, header, path_hash};
 
 use super::file::{KeptFile, Records};
-use super::tally::{Device, ProcessCounts};
+use super::tally::{DeviceCounts, ProcessCounts};
 use crate::os::environment::{self, absolute, open_to_append, untrusted_variable, write_line};
 use crate::os::error::{Error, Result};
 use crate::os::log;
@@ -40,7 +40,7 @@ struct Destinations {
 }
 
 /// Where to count the queues of the device with this name, if the user wants counts.
-pub fn device(name: &Name) -> Option<Device> {
+pub fn device(name: &Name) -> Option<DeviceCounts> {
     let counting = COUNTING.get_or_make(Counting::after).ok()?;
     let to = counting.inherited.unwrap_or_else(|| counting.own.get_or_init(Destinations::read));
     counting.counts.get_or_init(|| start(to)).as_ref()?.device(name)

@@ -5,7 +5,6 @@
 
 use std::cell::Cell;
 use std::marker::PhantomData;
-use std::sync::Mutex;
 
 pub use qedr_counts::Count;
 use qedr_counts::{Kind, Name, Record, Tag, error_word, header};
@@ -13,8 +12,8 @@ use rdma_core_sys::verbs::ibv_wc_status;
 
 use super::file::Records;
 use crate::os::error::{Error, Result};
+use crate::os::lock::{Lock, LockMode, Patience};
 use crate::os::log;
-use crate::os::mutex::lock;
 
 /// One queue's record. Only one thread at a time adds to it, so it needs no atomic addition.
 pub struct Tally {
@@ -25,17 +24,17 @@ pub struct Tally {
 
 impl Tally {
     /// `None` if nothing is counted, or if there is no room for a record.
-    pub fn for_qp(device: Option<Device>) -> Option<Self> {
+    pub fn for_qp(device: Option<DeviceCounts>) -> Option<Self> {
         device?.tally(Kind::Qp, true)
     }
 
     /// As [`for_qp`](Self::for_qp).
-    pub fn for_cq(device: Option<Device>) -> Option<Self> {
+    pub fn for_cq(device: Option<DeviceCounts>) -> Option<Self> {
         device?.tally(Kind::Cq, true)
     }
 
     /// For a ring that a CQ gets when it grows: its errors count, but it is not one more CQ.
-    pub fn for_added_ring(device: Option<Device>) -> Option<Self> {
+    pub fn for_added_ring(device: Option<DeviceCounts>) -> Option<Self> {
         device?.tally(Kind::Cq, false)
     }
 
@@ -59,7 +58,9 @@ impl Drop for Tally {
         // A forked child finds no tag in an inherited record, and has no use for the record.
         let Some(tag) = self.record.tag().filter(|tag| tag.kind != Kind::Unused) else { return };
         self.record.set_tag(Tag { is_live: false, ..tag });
-        if let Some(free) = lock(&self.counts.allocator).free_records(tag) {
+        if let Ok(mut allocator) = self.counts.allocator.lock(Patience::Limited)
+            && let Some(free) = allocator.free_records(tag)
+        {
             free.push(self.record);
         }
     }
@@ -67,12 +68,12 @@ impl Drop for Tally {
 
 /// Where the queues of one device are counted.
 #[derive(Clone, Copy)]
-pub struct Device {
+pub struct DeviceCounts {
     counts: &'static ProcessCounts,
     number: u32,
 }
 
-impl Device {
+impl DeviceCounts {
     fn tally(self, kind: Kind, is_live: bool) -> Option<Tally> {
         let (counts, tag) = (self.counts, Tag { kind, is_live, device: self.number });
         let record = counts.take_record(tag).inspect_err(|error| counts.leave_out(error)).ok()?;
@@ -86,7 +87,7 @@ pub struct ProcessCounts {
     /// These are outside the lock, so that a program that exits from a signal handler can still
     /// add them up.
     pub(super) records: Records,
-    allocator: Mutex<Allocator>,
+    allocator: Lock<Allocator>,
 }
 
 struct Allocator {
@@ -110,8 +111,10 @@ impl Allocator {
 
 impl ProcessCounts {
     pub(super) fn new(records: Records) -> Self {
-        let counts =
-            Self { records, allocator: Mutex::new(Allocator { used: 1, devices: vec![] }) };
+        let counts = Self {
+            records,
+            allocator: Lock::new(Allocator { used: 1, devices: vec![] }, LockMode::any_thread()),
+        };
         counts.publish_length();
         counts
     }
@@ -121,11 +124,14 @@ impl ProcessCounts {
     }
 
     /// The device with that name, which is added if it is new.
-    pub(super) fn device(&'static self, name: &Name) -> Option<Device> {
-        let allocator = &mut *lock(&self.allocator);
+    pub(super) fn device(&'static self, name: &Name) -> Option<DeviceCounts> {
+        let allocator = &mut *self.allocator.lock(Patience::Endless).ok()?;
         let known = allocator.devices.iter().position(|device| device.name == *name);
         let number = known.map_or_else(|| self.add_device(allocator, name), |at| Ok(at as u32));
-        Some(Device { counts: self, number: number.inspect_err(|it| self.leave_out(it)).ok()? })
+        Some(DeviceCounts {
+            counts: self,
+            number: number.inspect_err(|it| self.leave_out(it)).ok()?,
+        })
     }
 
     /// The sum over every QP that the process has had.
@@ -145,7 +151,7 @@ impl ProcessCounts {
     }
 
     fn take_record(&'static self, tag: Tag) -> Result<&'static Record> {
-        let allocator = &mut *lock(&self.allocator);
+        let allocator = &mut *self.allocator.lock(Patience::Endless)?;
         let used = allocator.used;
         let free = allocator.free_records(tag).ok_or(Error::OUT_OF_MEMORY)?;
         if let Some(record) = free.pop() {

@@ -1,8 +1,20 @@
-//! A CQ that grows, as several rings behind one `ibv_cq`.
+//! `ibv_resize_cq`: a CQ that grows, as several rings behind one `ibv_cq`.
 //!
-//! The kernel cannot resize a CQ, and a QP cannot change its CQ. So the queues that exist stay on
-//! their ring, which must hold all that they can ever have outstanding, and later ones get a new and
-//! larger ring. Each ring is a whole [`CompletionQueue`], and knows nothing of the others.
+//! A server often starts with a small CQ, and makes it larger as clients connect. But this kernel
+//! driver cannot resize a CQ (`qedr_dev_ops` lacks `resize_cq`), and a QP keeps the CQ that it was
+//! created with. So a resize adds a new and larger ring, for the queues that are created later:
+//!
+//! ```text
+//!  ibv_create_cq(255)     ring 0, 255 deep      <- QPs 1 and 2
+//!  ibv_resize_cq(1023)    ring 1, 1,023 deep    <- QPs 3, 4, ...
+//! ```
+//!
+//! QPs 1 and 2 stay on ring 0. That is safe only if ring 0 can hold every completion that they could
+//! have outstanding. So each queue makes a [`Reservation`], and a resize is refused if the newest
+//! ring's reservations come to more than its depth.
+//!
+//! Each ring is a whole [`CompletionQueue`], and knows nothing of the others. A poll or an arming
+//! visits them all. Most CQs never grow, and pay for this with one test of a pointer.
 
 use std::iter::successors;
 use std::mem::MaybeUninit;
@@ -19,6 +31,7 @@ use crate::os::lock::{Lock, LockMode, Patience};
 use crate::queue::cq::{CompletionQueue, CqState};
 use crate::queue::shared_receive::SharedReceiveQueue;
 
+/// One ring, which to the kernel is a CQ of its own.
 #[repr(C)]
 pub struct KernelCq {
     pub queue: Shared<CompletionQueue>,
@@ -55,16 +68,17 @@ impl Demand {
     }
 }
 
-/// The demand on the newest ring. The others were large enough, and get no more queues.
+/// The sum of the reservations on the newest ring. The older rings get no more queues.
 #[derive(Default)]
-struct Load {
+struct Reserved {
+    /// Which ring that is, counting from 0.
     ring: u32,
     completions: u64,
     /// Each SRQ, and how many QPs use it.
     srqs: Vec<(usize, u32)>,
 }
 
-impl Load {
+impl Reserved {
     fn add(&mut self, demand: Demand) -> Result<()> {
         self.completions += u64::from(match demand {
             Demand::Own(depth) => depth,
@@ -93,46 +107,47 @@ impl Load {
     }
 }
 
-/// A queue's claim on a ring, for as long as the queue exists.
-pub struct Seat {
+/// A queue's room in one ring. It is given back when this is dropped.
+pub struct Reservation {
     pub queue: Shared<CompletionQueue>,
     pub handle: u32,
     ring: u32,
     demand: Demand,
-    load: Shared<Lock<Load>>,
+    reserved: Shared<Lock<Reserved>>,
 }
 
-impl Drop for Seat {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        if let Ok(mut load) = self.load.lock(Patience::Limited)
-            && load.ring == self.ring
+        if let Ok(mut reserved) = self.reserved.lock(Patience::Limited)
+            && reserved.ring == self.ring
         {
-            load.remove(self.demand);
+            reserved.remove(self.demand);
         }
     }
 }
 
+/// The rings of one `ibv_cq`, as a list that only ever gets longer, so a poll needs no lock to walk it.
 #[repr(C)]
-pub struct Rings {
+pub struct GrowingCq {
     pub first: KernelCq,
     /// Where the next poll starts. Pollers may race for it, which only repeats a turn.
     turn: AtomicU32,
-    load: Shared<Lock<Load>>,
+    reserved: Shared<Lock<Reserved>>,
 }
 
-impl Rings {
+impl GrowingCq {
     pub fn new(first: KernelCq) -> Result<Self> {
-        let load = Shared::new(Lock::new(Load::default(), LockMode::any_thread()))?;
-        Ok(Self { first, turn: AtomicU32::new(0), load })
+        let reserved = Shared::new(Lock::new(Reserved::default(), LockMode::any_thread()))?;
+        Ok(Self { first, turn: AtomicU32::new(0), reserved })
     }
 
-    /// All that the data path asks of a CQ that never grew.
+    /// If it has not, the data path goes straight to the first ring.
     #[inline(always)]
     pub fn has_grown(&self) -> bool {
         self.first.next.get().is_some()
     }
 
-    /// From the oldest.
+    /// The oldest comes first.
     pub fn all(&self) -> impl Iterator<Item = &KernelCq> + Clone {
         successors(Some(&self.first), |ring| ring.next())
     }
@@ -146,24 +161,25 @@ impl Rings {
         if !self.has_grown() {
             return Ok(());
         }
-        let mut load = self.load.lock(Patience::Limited)?;
-        while let Some(ring) = self.all().nth(load.ring as usize).filter(|_| load.ring > 0) {
+        let mut reserved = self.reserved.lock(Patience::Limited)?;
+        while let Some(ring) = self.all().nth(reserved.ring as usize).filter(|_| reserved.ring > 0)
+        {
             destroy(ring)?;
-            load.ring -= 1;
+            reserved.ring -= 1;
         }
         Ok(())
     }
 
     pub fn has_queues(&self) -> bool {
-        !self.load.has_one_owner()
+        !self.reserved.has_one_owner()
     }
 
-    pub fn seat(&self, demand: Demand) -> Result<Seat> {
-        let mut load = self.load.lock(Patience::Endless)?;
-        load.add(demand)?;
+    pub fn reserve(&self, demand: Demand) -> Result<Reservation> {
+        let mut reserved = self.reserved.lock(Patience::Endless)?;
+        reserved.add(demand)?;
         let KernelCq { queue, handle, .. } = self.newest();
-        let (ring, load) = (load.ring, self.load.clone());
-        Ok(Seat { queue: queue.clone(), handle: *handle, ring, demand, load })
+        let (ring, reserved) = (reserved.ring, self.reserved.clone());
+        Ok(Reservation { queue: queue.clone(), handle: *handle, ring, demand, reserved })
     }
 
     /// Makes the depth at least `depth`, and gives `show` the result. `create` makes a ring of at
@@ -174,7 +190,7 @@ impl Rings {
         create: impl FnOnce(u32) -> Result<KernelCq>,
         show: impl FnOnce(u32),
     ) -> Result<()> {
-        let mut load = self.load.lock(Patience::Endless)?;
+        let mut reserved = self.reserved.lock(Patience::Endless)?;
         let (newest, waiting) = (self.newest(), self.all().map(|ring| ring.queue.waiting()));
         require(
             waiting.sum::<Result<u32>>()? <= depth,
@@ -184,15 +200,16 @@ impl Rings {
         if depth > holds {
             let too_many =
                 Error::unsupported("the CQ's queues could overflow the ring that they have");
-            require(load.completions <= holds.into(), too_many)?;
+            require(reserved.completions <= holds.into(), too_many)?;
             // Nothing may fail once the kernel has the ring.
             let place = try_box(OnceLock::new())?;
-            // By half at least, so that many small steps make few rings for a poll to visit.
+            // It grows by half at least, so that many small resizes leave few rings to poll.
             let ring = create(depth.max(holds + holds / 2).min(limit))?;
             place.get_or_init(|| ring);
             newest.next.get_or_init(|| place);
-            // After the ring is listed, so that an arming reaches it one way or the other.
-            *load = Load { ring: load.ring + 1, ..Load::default() };
+            *reserved = Reserved { ring: reserved.ring + 1, ..Reserved::default() };
+            // The ring is listed by now. So an arming that races with us either finds it in the
+            // list, or has reached the older ring in time to be copied.
             self.newest().queue.copy_arming(&newest.queue)?;
         }
         show(self.newest().queue.depth());
@@ -208,14 +225,13 @@ impl Rings {
         );
     }
 
-    /// An event does not say which ring raised it.
+    /// Every ring is told, because an event does not say which one raised it.
     #[inline(always)]
     pub fn read_event(&self) {
         self.visit(CompletionQueue::read_event);
     }
 
-    /// Looks for the next ring only after each visit. So a ring that is being added is either
-    /// visited, or copies what the visit did to the one before it.
+    /// It looks for the next ring only after each visit, which [`resize`](Self::resize) relies on.
     #[inline(always)]
     fn visit(&self, work: impl Fn(&CompletionQueue)) {
         let mut ring = &self.first;
@@ -231,7 +247,7 @@ impl Rings {
         self.all().all(|ring| ring.queue.is_empty())
     }
 
-    /// Polls the rings, from another one each time, so that none is starved. An extended poll holds
+    /// Polls the rings, starting at another each time so that none is starved. An extended poll holds
     /// the first ring's lock throughout, and passes its state.
     #[inline(never)]
     pub fn poll(&self, mut first: Option<&mut CqState>, room: &mut [MaybeUninit<ibv_wc>]) -> usize {

@@ -3,7 +3,6 @@
 //! An `ioctl` command names a method of an object, and has a list of numbered attributes
 //! (`ib_uverbs_cmd_verbs`, in the kernel's `core/uverbs_ioctl.c`).
 
-use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 
 use rdma_core_sys::kernel::*;
@@ -79,7 +78,7 @@ pub fn lacks_ioctls(device: RawFd) -> bool {
 /// 5.10 this fails, where libibverbs would quietly spend milliseconds in sysfs.
 pub fn query_gid_table(
     device: RawFd,
-    room: &mut [MaybeUninit<ib_uverbs_gid_entry>],
+    room: &mut [ib_uverbs_gid_entry],
 ) -> Result<&[ib_uverbs_gid_entry]> {
     let (entry_bytes, mut count) = (size_of::<ib_uverbs_gid_entry>() as u64, 0_u64);
     let attributes = [
@@ -87,11 +86,9 @@ pub fn query_gid_table(
         Attribute::output(UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES, room),
         Attribute::output(UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES, &mut count),
     ];
-    // SAFETY: both outputs are live, and the kernel fills as many entries as it counts.
-    unsafe {
-        call(device, (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE), attributes)?;
-        Ok(std::slice::from_raw_parts(room.as_ptr().cast(), room.len().min(count as usize)))
-    }
+    // SAFETY: both outputs are live.
+    unsafe { call(device, (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE), attributes) }?;
+    Ok(room.get(..count as usize).unwrap_or_default())
 }
 
 /// Creates a CQ whose events name `user_handle`. libibverbs' own command would write to the

@@ -15,9 +15,9 @@ use crate::os::error::{Error, Result, require};
 pub type RegisterDriver = unsafe extern "C" fn(*const DeviceOps);
 
 /// A symbol's name or version, on the stack.
-struct Name([u8; 48]);
+struct SymbolName([u8; 48]);
 
-impl Name {
+impl SymbolName {
     fn new(text: fmt::Arguments) -> Self {
         let mut bytes = [0; _];
         let _ = (&mut bytes[..]).write_fmt(text);
@@ -44,8 +44,8 @@ pub fn find() -> Result<(Library, RegisterDriver)> {
     // The probe finds a field that has moved, but not a function whose arguments have changed. So
     // the library's private ABI number must be one that we know.
     let known = PRIVATE_ABIS.into_iter().find_map(|abi| {
-        let private = Name::new(format_args!("IBVERBS_PRIVATE_{abi}"));
-        let register = Name::new(format_args!("verbs_register_driver_{abi}"));
+        let private = SymbolName::new(format_args!("IBVERBS_PRIVATE_{abi}"));
+        let register = SymbolName::new(format_args!("verbs_register_driver_{abi}"));
         Some((abi, symbol(register.text(), private.text())?, private))
     });
     let (abi, register_driver, private) =

@@ -10,6 +10,5 @@ pub mod lock;
 pub mod log;
 mod membarrier;
 pub mod memlock;
-pub mod mutex;
 pub mod per_process;
 pub mod wait;

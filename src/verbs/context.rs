@@ -26,7 +26,7 @@ use super::object::{Body, Object};
 use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, contain, only_known, refused, status};
 use super::settings::{Doorbells, Settings};
 use crate::counts::process as stats;
-use crate::counts::tally::Device;
+use crate::counts::tally::DeviceCounts;
 use crate::hw::doorbell::{Doorbell, Register, TRANSFER_BYTES, Word};
 use crate::hw::pages::{Pages, page_size};
 use crate::hw::window::DoorbellPage;
@@ -115,7 +115,7 @@ impl Context {
     }
 
     /// Where this device's queues are counted, if the user wants counts.
-    pub fn counts(&self) -> Option<Device> {
+    pub fn counts(&self) -> Option<DeviceCounts> {
         stats::device(&self.name)
     }
 

@@ -22,7 +22,7 @@ use super::outcome::{
 };
 use super::queues::{Cq, RingSettings};
 use crate::counts::tally::Tally;
-use crate::growth::Rings;
+use crate::growth::GrowingCq;
 use crate::kernel::command;
 use crate::os::error::{Error, Result, require};
 use crate::os::lock::LockMode;
@@ -93,7 +93,7 @@ unsafe fn create(
     let spare_memory = MemlockShare::default();
     // SAFETY: the header becomes the CQ's, and the caller vouches for the channel.
     let rings = unsafe {
-        create_ring(context, (header, &spare_memory), depth, settings, tally, Rings::new)
+        create_ring(context, (header, &spare_memory), depth, settings, tally, GrowingCq::new)
     }?;
     blank.header().context = context.raw();
     (blank.header().handle, blank.header().cqe) =

@@ -9,7 +9,7 @@ use rdma_core_sys::verbs::*;
 use super::object::Object;
 use super::outcome::refused_on_data_path;
 use super::queues::Cq;
-use crate::growth::Rings;
+use crate::growth::GrowingCq;
 use crate::os::cpu::unlikely;
 use crate::os::error::Refusal;
 use crate::queue::cq::CompletionQueue;
@@ -54,7 +54,11 @@ unsafe extern "C" fn poll_ring(
 /// # Safety
 /// As for [`poll_cq`].
 #[inline(never)]
-unsafe extern "C" fn poll_each_ring(rings: &Rings, room: c_int, completions: *mut ibv_wc) -> c_int {
+unsafe extern "C" fn poll_each_ring(
+    rings: &GrowingCq,
+    room: c_int,
+    completions: *mut ibv_wc,
+) -> c_int {
     if rings.is_empty() {
         return 0;
     }

@@ -29,7 +29,7 @@ use super::qp_state::QpState;
 use super::queues::{Qp, Queues};
 use crate::kernel::qp::KernelQp;
 use crate::os::error::Result;
-use crate::os::mutex::lock;
+use crate::os::lock::{Guard, Patience};
 use crate::workarounds::hidden_state::{HiddenState, check_move};
 use crate::workarounds::iwarp;
 
@@ -40,7 +40,10 @@ pub extern "C" fn modify_qp(
 ) -> c_int {
     status("ibv_modify_qp", || {
         let (attributes, mask) = (attributes.ok_or(NULL_ARGUMENT)?, mask as u32);
-        match &mut *lock(&qp.state) {
+        let Some(mut state) = qp.lock_state() else {
+            return qp.in_kernel().modify(attributes, mask);
+        };
+        match &mut *state {
             QpState::Roce { state, kernel } => modify_roce(qp, state, kernel, attributes, mask),
             QpState::XrcTarget(target) => target.modify(qp.in_kernel(), attributes, mask),
             QpState::Iwarp => {
@@ -119,16 +122,16 @@ pub extern "C" fn query_qp(
 ) -> c_int {
     status("ibv_query_qp", || {
         let (attributes, initial) = attributes.zip(initial).ok_or(NULL_ARGUMENT)?;
-        match &mut *lock(&qp.state) {
-            QpState::Roce { state, kernel } => {
+        match qp.lock_state().as_deref_mut() {
+            Some(QpState::Roce { state, kernel }) => {
                 kernel.query(qp.in_kernel(), *state, attributes)?;
                 // The kernel says that a QP is draining for as long as it is in SQD.
                 let is_draining = *state == IBV_QPS_SQD && qp.is_draining.load(Relaxed);
                 attributes.sq_draining &=
                     u8::from(is_draining && qp.pair()?.has_outstanding_sends());
             }
-            QpState::XrcTarget(target) => _ = target.query(qp.in_kernel(), attributes)?,
-            QpState::Iwarp => qp.in_kernel().query(attributes)?,
+            Some(QpState::XrcTarget(target)) => _ = target.query(qp.in_kernel(), attributes)?,
+            Some(QpState::Iwarp) | None => qp.in_kernel().query(attributes)?,
         }
         // The kernel does not know what our queues hold, and says that every QP signals all sends.
         attributes.cap = qp.capacity;
@@ -156,10 +159,11 @@ pub extern "C" fn destroy_qp(qp: Owned<Qp>) -> c_int {
 fn destroy(owned: Owned<Qp>) -> Result<()> {
     let (qp, is_inherited) = (owned.object(), owned.object().is_inherited());
 
-    // 1. Make sure that the kernel will free the QP's number. No other thread may be using the QP.
-    //    So if its lock is held, the holder was left behind by a fork or a signal, and never goes on.
+    // 1. Make sure that the kernel will free the QP's number.
     contain(|| {
-        let _ = qp.state.try_lock().map(|mut state| state.prepare_to_destroy(qp.in_kernel()));
+        if let Ok(mut state) = qp.state.lock(Patience::Limited) {
+            state.prepare_to_destroy(qp.in_kernel());
+        }
         Ok(())
     })?;
 
@@ -170,7 +174,7 @@ fn destroy(owned: Owned<Qp>) -> Result<()> {
 
     contain(|| {
         // SAFETY: the kernel has destroyed it.
-        let Qp { queues, seats, domain, .. } = unsafe { owned.into_body() };
+        let Qp { queues, reservations, domain, .. } = unsafe { owned.into_body() };
 
         // 3. Take its CQEs out of its CQs, and free its rings. A forked child leaves these alone:
         //    its CQs are stale copies, whose locks may belong to threads that it does not have.
@@ -181,12 +185,20 @@ fn destroy(owned: Owned<Qp>) -> Result<()> {
         }
 
         // 4. Give back its room in the CQs, and let its parent domain be freed.
-        drop((seats, domain));
+        drop((reservations, domain));
         Ok(())
     })
 }
 
 impl<'a> Object<'a, Qp> {
+    /// `None` if the lock is held by a verb that will never go on: one that a signal handler has
+    /// interrupted in order to exit, or one in a thread that a fork left behind. The caller then
+    /// gives its command straight to the kernel, as the stock provider would.
+    fn lock_state(self) -> Option<Guard<'a, QpState>> {
+        let patience = if self.is_inherited() { Patience::Limited } else { Patience::Endless };
+        self.body().state.lock(patience).ok()
+    }
+
     fn in_kernel(self) -> KernelQp<'a> {
         // SAFETY: the kernel holds a QP for as long as its object is live.
         unsafe { KernelQp::from_raw(self.public()) }

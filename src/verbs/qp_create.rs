@@ -22,7 +22,7 @@ use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, created, only_known};
 use super::qp_state::QpState;
 use super::queues::{Cq, Qp, Queues, Srq};
 use crate::counts::tally::Tally;
-use crate::growth::{Demand, Seat};
+use crate::growth::{Demand, Reservation};
 use crate::hw::doorbell::Register;
 use crate::hw::work_ring::WorkRing;
 use crate::kernel::qp::KernelQp;
@@ -148,10 +148,10 @@ unsafe fn create(
         Command::<ib_uverbs_create_qp, _> { driver: plan.request(), ..Default::default() };
     let mut response = Response::<ib_uverbs_create_qp_resp, qedr_create_qp_uresp>::default();
     let mask = blank.raw_header().wrapping_byte_add(library()?.qp_mask_offset).cast::<u32>();
-    // The kernel is told of the rings that the QP has its seats on, and the program of its CQs.
-    let (send_seat, receive_seat) = &plan.seats;
-    let mut rings = [send_seat, receive_seat.as_ref().unwrap_or(send_seat)]
-        .map(|seat| ring_header(context, seat));
+    // A CQ may have several rings, and the kernel must be told of the one that the QP has reserved.
+    let (in_send_cq, in_receive_cq) = &plan.reservations;
+    let mut rings = [in_send_cq, in_receive_cq.as_ref().unwrap_or(in_send_cq)]
+        .map(|reservation| ring_header(context, reservation));
     let [send_cq, recv_cq] = rings.each_mut().map(std::ptr::from_mut);
     let mut told = ibv_qp_init_attr_ex { send_cq, recv_cq, ..wanted };
     let (header, public) = (blank.raw_header(), blank.public());
@@ -230,7 +230,7 @@ struct Plan<'a> {
     capacity: ibv_qp_cap,
     bindings: Bindings,
     /// In the send CQ, and in the receive CQ.
-    seats: (Seat, Option<Seat>),
+    reservations: (Reservation, Option<Reservation>),
     send_ring: WorkRing,
     receive_ring: Option<WorkRing>,
 }
@@ -253,14 +253,14 @@ impl Plan<'_> {
         let receive_ring = has_rq.then(|| WorkRing::new(capacity.max_recv_wr as u16, MAX_SGES));
         let receives =
             srq.map_or(Demand::Own(capacity.max_recv_wr), |srq| Demand::of_srq(&srq.queue));
-        let send_seat = send_cq.rings.seat(Demand::Own(capacity.max_send_wr))?;
-        let receive_seat = receive_cq.map(|cq| cq.rings.seat(receives)).transpose()?;
+        let in_send_cq = send_cq.rings.reserve(Demand::Own(capacity.max_send_wr))?;
+        let in_receive_cq = receive_cq.map(|cq| cq.rings.reserve(receives)).transpose()?;
         Ok(Self {
             pd,
             srq,
             capacity,
-            bindings: Bindings::new(&send_seat.queue, receive_seat.as_ref().map(|it| &it.queue))?,
-            seats: (send_seat, receive_seat),
+            bindings: Bindings::new(&in_send_cq.queue, in_receive_cq.as_ref().map(|it| &it.queue))?,
+            reservations: (in_send_cq, in_receive_cq),
             send_ring: send_ring(&context, capacity.max_send_wr as u16)?,
             receive_ring: receive_ring.transpose()?,
         })
@@ -326,7 +326,7 @@ impl Plan<'_> {
             batch,
             capacity,
             sq_sig_all: caps.sq_sig_all,
-            seats: [Some(self.seats.0), self.seats.1],
+            reservations: [Some(self.reservations.0), self.reservations.1],
             domain: self.pd.keep_if_parent(),
             // The caller puts in the real state.
             ..Qp::new(Queues::Pair(pair), QpState::Iwarp)

@@ -1,11 +1,10 @@
 //! What the control verbs know of a QP's state. That depends on who else can change it.
 
-use std::sync::Mutex;
-
 use rdma_core_sys::verbs::{IBV_QPS_RESET, IBV_QPT_XRC_RECV, ibv_qp, ibv_qp_state, ibv_qp_type};
 
 use crate::kernel::qp::KernelQp;
 use crate::os::error::Result;
+use crate::os::lock::{Lock, LockMode};
 use crate::workarounds::hidden_state::HiddenState;
 use crate::workarounds::number;
 use crate::workarounds::xrc_target::XrcTarget;
@@ -46,8 +45,8 @@ impl QpState {
         })
     }
 
-    pub fn locked(self) -> Mutex<Self> {
-        Mutex::new(self)
+    pub fn locked(self) -> Lock<Self> {
+        Lock::new(self, LockMode::any_thread())
     }
 
     pub fn prepare_to_destroy(&mut self, qp: KernelQp) {

@@ -1,7 +1,7 @@
 //! The bodies of the objects that the data path takes.
 
+use crate::os::lock::Lock;
 use std::ffi::c_int;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rdma_core_sys::provider;
@@ -13,7 +13,7 @@ use super::extended_poll::Current;
 use super::inline_data::InlineAll;
 use super::object::Body;
 use super::qp_state::QpState;
-use crate::growth::{Rings, Seat};
+use crate::growth::{GrowingCq, Reservation};
 use crate::os::error::Refusal;
 use crate::os::heap::Shared;
 use crate::os::lock::LockMode;
@@ -33,7 +33,7 @@ pub struct RingSettings {
 /// Every CQ is an extended one too.
 #[repr(C)]
 pub struct Cq {
-    pub rings: Rings,
+    pub rings: GrowingCq,
     pub(super) current: Current,
     pub(super) settings: RingSettings,
     /// The locked memory of the rings' spare slots.
@@ -43,7 +43,7 @@ pub struct Cq {
 }
 
 impl Cq {
-    pub fn new(rings: Rings, settings: RingSettings, domain: Option<Shared<Domain>>) -> Self {
+    pub fn new(rings: GrowingCq, settings: RingSettings, domain: Option<Shared<Domain>>) -> Self {
         Self {
             rings,
             current: Current::default(),
@@ -77,10 +77,10 @@ pub struct Qp {
     pub queues: Queues,
     pub capacity: ibv_qp_cap,
     pub sq_sig_all: bool,
-    pub state: Mutex<QpState>,
+    pub state: Lock<QpState>,
     /// It went to SQD with sends outstanding, and the program has not yet heard that they are done.
     pub is_draining: AtomicBool,
-    pub seats: [Option<Seat>; 2],
+    pub reservations: [Option<Reservation>; 2],
     pub domain: Option<Shared<Domain>>,
 }
 
@@ -101,7 +101,7 @@ impl Qp {
             sq_sig_all: false,
             state: state.locked(),
             is_draining: false.into(),
-            seats: [None, None],
+            reservations: [None, None],
             domain: None,
         }
     }
@@ -122,7 +122,7 @@ pub struct Srq {
     /// The NIC raises an event when fewer receives than this are left. It is then 0 again.
     pub limit: AtomicU32,
     /// An XRC SRQ has a CQ.
-    pub seat: Option<Seat>,
+    pub reservation: Option<Reservation>,
     pub domain: Option<Shared<Domain>>,
 }
 

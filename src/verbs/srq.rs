@@ -80,9 +80,9 @@ fn create(
 
     let mut blank = Blank::<Srq>::new()?;
     let mut response = Response::<ib_uverbs_create_srq_resp, qedr_create_srq_uresp>::default();
-    let seat = xrc.map(|(_, cq)| cq.rings.seat(Demand::Own(attr.max_wr))).transpose()?;
-    if let Some(((xrcd, cq), seat)) = xrc.zip(seat.as_ref()) {
-        let mut ring = ring_header(context, seat);
+    let reservation = xrc.map(|(_, cq)| cq.rings.reserve(Demand::Own(attr.max_wr))).transpose()?;
+    if let Some(((xrcd, cq), reservation)) = xrc.zip(reservation.as_ref()) {
+        let mut ring = ring_header(context, reservation);
         let mut command = Command::<ib_uverbs_create_xsrq, _> { driver, ..Default::default() };
         let mut wanted = ibv_srq_init_attr_ex {
             srq_context,
@@ -98,7 +98,7 @@ fn create(
         // SAFETY: the three objects are live, and the header is blank.
         unsafe { command!(ibv_cmd_create_srq_ex(raw, srq, &mut wanted; command, response)) }?;
         blank.header().cq = cq.public();
-        if let Err(error) = queue.complete_in(&seat.queue, response.driver.srq_id) {
+        if let Err(error) = queue.complete_in(&reservation.queue, response.driver.srq_id) {
             // SAFETY: the kernel has just filled the header.
             return unsafe { command!(ibv_cmd_destroy_srq(blank.public())) }.and(Err(error));
         }
@@ -115,7 +115,7 @@ fn create(
     (public.pd, public.srq_context) = (pd.public(), srq_context);
     attr.max_sge = MAX_SGES as u32;
     let (id, limit) = (response.driver.srq_id, 0.into());
-    Ok(blank.finish(Srq { queue, id, limit, seat, domain: pd.keep_if_parent() }))
+    Ok(blank.finish(Srq { queue, id, limit, reservation, domain: pd.keep_if_parent() }))
 }
 
 pub extern "C" fn modify_srq(
@@ -165,13 +165,13 @@ fn destroy(srq: Owned<Srq>) -> Result<()> {
     unsafe { command!(ibv_cmd_destroy_srq(srq.object().public())) }?;
     contain(|| {
         // SAFETY: the kernel has destroyed it.
-        let Srq { queue, seat, domain, .. } = unsafe { srq.into_body() };
+        let Srq { queue, reservation, domain, .. } = unsafe { srq.into_body() };
         if is_inherited {
             mem::forget(queue)
         } else {
             queue.destroy()
         }
-        drop((seat, domain));
+        drop((reservation, domain));
         Ok(())
     })
 }

@@ -62,7 +62,8 @@ fn is_in_kernels_table(qp: KernelQp, gid: Gid) -> Result<bool> {
     // On the heap, as the caller's stack may be small.
     let mut room = Vec::new();
     room.try_reserve_exact(TABLE_LENGTH.into())?;
-    let entries = raw::query_gid_table(qp.device_file(), room.spare_capacity_mut())?;
+    room.resize_with(TABLE_LENGTH.into(), Default::default);
+    let entries = raw::query_gid_table(qp.device_file(), &mut room)?;
     Ok(entries.iter().any(|entry| entry.gid.as_bytes() == gid))
 }
 

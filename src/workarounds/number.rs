@@ -18,9 +18,8 @@
 //! first makes a *claim* to the number. Whichever thread is given a claimed number does step 3, and
 //! then creates another QP. Only another process can still take the number, which gives [`TAKEN`].
 
-use std::sync::{
-    Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard,
-};
+use std::ops::Deref;
+use std::sync::{OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -29,8 +28,9 @@ use rdma_core_sys::verbs::{IBV_QPT_XRC_RECV, ibv_qp};
 use super::probe::{self, AtReset};
 use super::spare::{Spare, Spares};
 use crate::kernel::qp::KernelQp;
+use crate::os::cpu::this_thread;
 use crate::os::error::{Error, Result, require};
-use crate::os::mutex::lock;
+use crate::os::lock::{Lock, LockMode, Patience, Stuck};
 use crate::os::per_process::PerProcess;
 
 pub const TAKEN: Error = Error {
@@ -46,7 +46,6 @@ const FIRMWARE_PATIENCE: Duration = Duration::from_secs(2);
 const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
 
 /// What the threads of one process share. The locks are taken in the order of the fields.
-#[derive(Default)]
 struct Numbers {
     at_reset: OnceLock<AtReset>,
     /// Shared by threads that create an XRC target, and held alone while a target's number is
@@ -56,7 +55,7 @@ struct Numbers {
     searches: RwLock<()>,
     /// Shared from before a QP is created until its number has been looked up in the claims.
     creations: RwLock<()>,
-    claims: Mutex<Claims>,
+    claims: Lock<Claims>,
 }
 
 #[derive(Default)]
@@ -64,6 +63,8 @@ struct Claims {
     open: Vec<OpenClaim>,
     /// How many claims have been closed.
     closed: usize,
+    /// The threads that have a [`Visit`].
+    visitors: Vec<usize>,
 }
 
 struct OpenClaim {
@@ -81,14 +82,48 @@ impl Claims {
     }
 }
 
-impl Numbers {
-    fn of_this_process() -> Result<&'static Self> {
+/// A thread's use of the process's [`Numbers`].
+///
+/// A signal handler may call `exit` in the middle of a verb, and an `atexit` function may then create
+/// a QP. It would wait for ever for the locks of its own interrupted verb, so it is refused a visit.
+struct Visit(&'static Numbers);
+
+impl Visit {
+    fn begin() -> Result<Self> {
         static NUMBERS: PerProcess<Numbers> = PerProcess::empty();
-        NUMBERS.get_or_make(|_| Self::default())
+        let numbers = NUMBERS.get_or_make(|_| Numbers::new())?;
+        let mut claims = numbers.claims.lock(Patience::Endless)?;
+        require(!claims.visitors.contains(&this_thread()), Stuck.into())?;
+        claims.visitors.try_reserve(1)?;
+        claims.visitors.push(this_thread());
+        Ok(Self(numbers))
+    }
+}
+
+impl Deref for Visit {
+    type Target = Numbers;
+
+    fn deref(&self) -> &Numbers {
+        self.0
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.with_claims(|claims| claims.visitors.retain(|thread| *thread != this_thread()));
+    }
+}
+
+impl Numbers {
+    fn new() -> Self {
+        let (at_reset, targets, searches, creations) = Default::default();
+        let claims = Lock::new(Claims::default(), LockMode::any_thread());
+        Self { at_reset, targets, searches, creations, claims }
     }
 
-    fn claims(&self) -> MutexGuard<'_, Claims> {
-        lock(&self.claims)
+    /// A visitor always gets the lock, as it has not interrupted a holder.
+    fn with_claims<T: Default>(&self, work: impl FnOnce(&mut Claims) -> T) -> T {
+        self.claims.lock(Patience::Endless).map(|mut claims| work(&mut claims)).unwrap_or_default()
     }
 
     /// What the kernel's RESET does with a number. The first call that succeeds finds out.
@@ -100,9 +135,10 @@ impl Numbers {
 
     /// Whether a new QP has a claimed number. If so, the caller must destroy it without moving it.
     fn meets_claim(&self, new: KernelQp) -> bool {
-        let (mut claims, given) = (self.claims(), new.device_and_number());
-        let claim = claims.open.iter_mut().find(|claim| claim.wanted == given && !claim.is_met);
-        claim.map(|claim| claim.is_met = true).is_some()
+        let is_it =
+            |claim: &&mut OpenClaim| claim.wanted == new.device_and_number() && !claim.is_met;
+        self.with_claims(|claims| claims.open.iter_mut().find(is_it).map(|it| it.is_met = true))
+            .is_some()
     }
 }
 
@@ -124,7 +160,11 @@ pub unsafe fn create(
     is_target: bool,
     mut command: impl FnMut() -> Result<()>,
 ) -> Result<()> {
-    let numbers = Numbers::of_this_process()?;
+    let numbers = match Visit::begin() {
+        // The process is ending, so no claim matters.
+        Err(error) if error == Stuck.into() => return command(),
+        visit => visit?,
+    };
     let _target = is_target.then(|| share(&numbers.targets));
     let mut attempt = || loop {
         let _creating = share(&numbers.creations);
@@ -138,10 +178,12 @@ pub unsafe fn create(
             new.discard()?;
         }
     };
-    let closed_before = numbers.claims().closed;
+    let closed_before = numbers.with_claims(|claims| claims.closed);
     attempt().or_else(|error| {
         // The spares of another thread's search may have had the last free numbers.
-        if error.errno == libc::ENOMEM && numbers.claims().made() != closed_before {
+        if error.errno == libc::ENOMEM
+            && numbers.with_claims(|claims| claims.made()) != closed_before
+        {
             let _no_search = hold_alone(&numbers.searches);
             return attempt();
         }
@@ -153,7 +195,7 @@ pub unsafe fn create(
 /// it runs early if the number of `new` shows that half of the port's are taken.
 pub fn probe_if_crowded(new: KernelQp) {
     if new.number() as u16 >= CROWDED_ICID
-        && let Ok(numbers) = Numbers::of_this_process()
+        && let Ok(numbers) = Visit::begin()
         && numbers.at_reset.get().is_none()
     {
         let _ = Spares::beside(new).and_then(|spares| numbers.probe(&spares));
@@ -168,7 +210,7 @@ pub fn keep(
     freed_at: &mut Option<Instant>,
     reset: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    let numbers = Numbers::of_this_process()?;
+    let numbers = Visit::begin()?;
     if numbers.at_reset.get() == Some(&AtReset::Kept) {
         return reset().map(|()| *freed_at = None);
     }
@@ -179,7 +221,7 @@ pub fn keep(
         Ok(AtReset::Kept) => return reset().map(|()| *freed_at = None),
         answer => answer.map(drop).or_else(unless_full)?,
     }
-    let mut claim = Claim::new(numbers, qp, &spares)?;
+    let mut claim = Claim::new(&numbers, qp, &spares)?;
     claim.hold_lower_numbers().or_else(unless_full)?;
     reset()?;
     let search = claim.search(*freed_at.get_or_insert_with(Instant::now));
@@ -193,20 +235,21 @@ pub fn keep(
 
 /// While a claim lives, no other QP of the process keeps the number that it is for.
 struct Claim<'a> {
-    numbers: &'static Numbers,
+    numbers: &'a Numbers,
     serial: usize,
     number: u32,
     spares: &'a Spares<'a>,
     /// These hold the free numbers below ours.
     lower: Vec<Spare<'a>>,
-    _search: RwLockReadGuard<'static, ()>,
-    _target: Option<RwLockWriteGuard<'static, ()>>,
+    _search: RwLockReadGuard<'a, ()>,
+    _target: Option<RwLockWriteGuard<'a, ()>>,
 }
 
 impl<'a> Claim<'a> {
-    fn new(numbers: &'static Numbers, qp: KernelQp, spares: &'a Spares) -> Result<Self> {
+    fn new(numbers: &'a Numbers, qp: KernelQp, spares: &'a Spares) -> Result<Self> {
         let _target = (qp.qp_type() == IBV_QPT_XRC_RECV).then(|| hold_alone(&numbers.targets));
-        let (_search, mut claims) = (share(&numbers.searches), numbers.claims());
+        let (_search, mut claims) =
+            (share(&numbers.searches), numbers.claims.lock(Patience::Endless)?);
         let serial = claims.made();
         claims.open.try_reserve(1)?;
         claims.open.push(OpenClaim { serial, wanted: qp.device_and_number(), is_met: false });
@@ -244,7 +287,8 @@ impl<'a> Claim<'a> {
     }
 
     fn is_met(&self) -> bool {
-        self.numbers.claims().open.iter().any(|claim| claim.serial == self.serial && claim.is_met)
+        let is_it = |claim: &OpenClaim| claim.serial == self.serial && claim.is_met;
+        self.numbers.with_claims(|claims| claims.open.iter().any(is_it))
     }
 
     /// Returns whether the claim was met.
@@ -255,10 +299,11 @@ impl<'a> Claim<'a> {
     }
 
     fn withdraw(&self) -> bool {
-        let mut claims = self.numbers.claims();
-        let at = claims.open.iter().position(|claim| claim.serial == self.serial);
-        claims.closed += usize::from(at.is_some());
-        at.is_some_and(|at| claims.open.swap_remove(at).is_met)
+        self.numbers.with_claims(|claims| {
+            let at = claims.open.iter().position(|claim| claim.serial == self.serial);
+            claims.closed += usize::from(at.is_some());
+            at.is_some_and(|at| claims.open.swap_remove(at).is_met)
+        })
     }
 }
 

@@ -1,8 +1,8 @@
 //! Right answers for `ibv_query_qp` on RoCE.
 //!
 //! The kernel gives the peer's GID in the firmware's form, forgets most of the path, and adds
-//! LOCAL_WRITE to the access flags (`qedr_query_qp`). It refuses to answer for an XRC sender that has reached RTS
-//! (`qed_roce_query_qp`). It also knows of moves that the program never made (see
+//! LOCAL_WRITE to the access flags (`qedr_query_qp`). It refuses to answer for an XRC sender that
+//! has reached RTS (`qed_roce_query_qp`). It also knows of moves that the program never made (see
 //! [`hidden_state`](super::hidden_state)). So we remember what the program has set, and take from
 //! the kernel only what the kernel or the NIC can change.
 

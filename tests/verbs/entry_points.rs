@@ -14,7 +14,7 @@ use crate::support::*;
 /// The ops that a check goes through, and the check.
 type Check = (&'static str, fn());
 
-const CHECKS: [Check; 8] = [
+const CHECKS: [Check; 9] = [
     ("query_device query_port free_context", || {
         let context = Context::open_index(0).unwrap();
         assert_eq!(context.query_device_ex().unwrap().orig_attr.max_srq_sge, 4);
@@ -60,6 +60,16 @@ const CHECKS: [Check; 8] = [
         let before = counters().cq_doorbells;
         take(&pair.a.send_cq, 2);
         assert_eq!(counters().cq_doorbells, before);
+    }),
+    ("async_event", || {
+        let Pair { a, b, .. } = Pair::with(Setup::of(Transport::Srq));
+        let srq = b.srq.as_ref().unwrap();
+        b.post_recv(&b.receives(0..2)).unwrap();
+        srq.modify(ibv_srq_attr { srq_limit: 2, ..Default::default() }, IBV_SRQ_LIMIT).unwrap();
+        a.qp.post_send(&[a.send(0)]).unwrap();
+        take(&a.send_cq, 1);
+        assert!(b.host.context.async_event(PATIENCE).unwrap().is_some());
+        assert_eq!(srq.query().unwrap().srq_limit, 0);
     }),
     ("create_ah destroy_ah", || with_handle(&Host::open(0).pd, |_| {}, || {}).unwrap()),
 ];

@@ -16,6 +16,14 @@ fn a_thread_that_is_cancelled_in_a_control_verb_ends_and_leaks_nothing() {
 }
 
 #[test]
+fn a_process_may_exit_from_inside_a_control_verb_and_clean_up() {
+    let program = compile("exit_in_verb.c", LIBRARIES);
+    for provider in Provider::BOTH {
+        _ = on(provider).run([&program.path]).passed();
+    }
+}
+
+#[test]
 fn a_device_opens_after_the_provider_was_loaded_and_unloaded() {
     let (program, provider) =
         (compile("unload.c", LIBRARIES), release_directory().join("libqedr_rs.so"));

@@ -9,7 +9,7 @@ use rdma_core_sys::kernel::*;
 use rdma_core_sys::verbs::*;
 
 use crate::counts::tally::Tally;
-use crate::growth::{KernelCq, Seat};
+use crate::growth::{KernelCq, Reservation};
 use crate::hw::cq_ring::CqRing;
 use crate::hw::pages::page_size;
 use crate::kernel::raw;
@@ -72,9 +72,9 @@ pub unsafe fn create_ring<R>(
         .or_else(|error| raw::destroy_cq(context.device, handle).and(Err(error)))
 }
 
-/// What a command takes for the CQ of a queue that has `seat`.
-pub fn ring_header(context: OpenContext, seat: &Seat) -> ibv_cq {
-    ibv_cq { context: context.raw(), handle: seat.handle, ..Default::default() }
+/// What a command takes for the CQ of a queue that has `reservation`.
+pub fn ring_header(context: OpenContext, reservation: &Reservation) -> ibv_cq {
+    ibv_cq { context: context.raw(), handle: reservation.handle, ..Default::default() }
 }
 
 /// Leaves only the first ring, for libibverbs to destroy.

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arbitrary::Arbitrary;
-use qedr_rs::growth::{Demand, KernelCq, Rings, Seat};
+use qedr_rs::growth::{Demand, GrowingCq, KernelCq, Reservation};
 use qedr_rs::hw::cq_ring::CqRing;
 use qedr_rs::hw::doorbell::{Doorbell, Register, Word};
 use qedr_rs::hw::pages::Pages;
@@ -236,17 +236,17 @@ impl Cq {
         extended_poll::install(blank.header());
         let (channel, pollers) = (std::ptr::null_mut(), settings.lock_mode());
         let later = queues::RingSettings { channel, vector: 0, pollers };
-        let cq = queues::Cq::new(Rings::new(ring).unwrap(), later, None);
+        let cq = queues::Cq::new(GrowingCq::new(ring).unwrap(), later, None);
         Self { object: Owned(blank.finish(cq)), first, settings }
     }
 
-    fn seat(&self, demand: Demand) -> Seat {
-        self.object.body().rings.seat(demand).unwrap()
+    fn reserve(&self, demand: Demand) -> Reservation {
+        self.object.body().rings.reserve(demand).unwrap()
     }
 
     /// Of the newest ring.
     pub fn depth(&self) -> u32 {
-        self.seat(Demand::Own(0)).queue.depth()
+        self.reserve(Demand::Own(0)).queue.depth()
     }
 
     /// Gives the new ring if it grew, or the errno.
@@ -265,7 +265,7 @@ impl Cq {
 
     /// What `ibv_create_qp` does to its CQs when the kernel refuses.
     pub fn fail_to_create_qp(&self, receive_cq: &Self) {
-        let [send, receive] = [self, receive_cq].map(|cq| cq.seat(Demand::Own(1)));
+        let [send, receive] = [self, receive_cq].map(|cq| cq.reserve(Demand::Own(1)));
         Bindings::new(&send.queue, Some(&receive.queue)).unwrap();
     }
 }
@@ -292,9 +292,9 @@ impl Srq {
     /// An XRC SRQ has a CQ and an id.
     pub fn new(settings: Settings, depth: u16, xrc: Option<(&Cq, u16)>) -> Self {
         let mut queue = SharedReceiveQueue::new(depth, settings.lock_mode()).unwrap();
-        let seat = xrc.map(|(cq, _)| cq.seat(Demand::Own(depth.into())));
-        if let Some((seat, (_, id))) = seat.as_ref().zip(xrc) {
-            queue.complete_in(&seat.queue, id).unwrap();
+        let reservation = xrc.map(|(cq, _)| cq.reserve(Demand::Own(depth.into())));
+        if let Some((reservation, (_, id))) = reservation.as_ref().zip(xrc) {
+            queue.complete_in(&reservation.queue, id).unwrap();
         }
         let (ring, producers) = queue.pages();
         let (ring, producers) = (Memory::of(ring), Memory::of(producers).part(0, 8));
@@ -302,7 +302,7 @@ impl Srq {
             queue,
             id: xrc.map_or(0, |xrc| xrc.1),
             limit: 0.into(),
-            seat,
+            reservation,
             domain: None,
         };
         Self { object: Owned(Blank::new().unwrap().finish(srq)), ring, producers }
@@ -340,18 +340,18 @@ impl Qp {
     /// The QP starts in RTS.
     pub fn new(settings: Settings, spec: QpSpec, send_cq: &Cq, receiver: Receiver) -> Self {
         let own = Demand::Own(spec.depth.into());
-        let (send_seat, receive_seat) = (
-            send_cq.seat(own),
+        let (in_send_cq, in_receive_cq) = (
+            send_cq.reserve(own),
             match receiver {
-                Receiver::Own(cq) => Some(cq.seat(own)),
+                Receiver::Own(cq) => Some(cq.reserve(own)),
                 Receiver::Shared(cq, srq) => {
-                    Some(cq.seat(Demand::of_srq(&srq.object.body().queue)))
+                    Some(cq.reserve(Demand::of_srq(&srq.object.body().queue)))
                 }
                 Receiver::None => None,
             },
         );
-        let receive_cq = receive_seat.as_ref().map(|seat| &seat.queue);
-        let bindings = Bindings::new(&send_seat.queue, receive_cq).unwrap();
+        let receive_cq = in_receive_cq.as_ref().map(|reservation| &reservation.queue);
+        let bindings = Bindings::new(&in_send_cq.queue, receive_cq).unwrap();
         let (handle, page, depth) = (bindings.handle(), page(), spec.depth);
         let Settings { stock_doorbells, .. } = settings;
 
@@ -400,7 +400,7 @@ impl Qp {
         batch::install(&mut blank.header().public);
         let object = Owned(blank.finish(queues::Qp {
             batch: Some(batch::Batch::new().unwrap()),
-            seats: [Some(send_seat), receive_seat],
+            reservations: [Some(in_send_cq), in_receive_cq],
             ..queues::Qp::new(queues::Queues::Pair(pair.unwrap()), QpState::Iwarp)
         }));
         let window = Memory::of(page.pages()).part(0, WINDOW_BYTES);
