@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 
 use crate::process::{Ending, Supervisor};
 use crate::session::Session;
+use crate::settings::{STATS, STATS_DIR};
 use crate::{nic, output};
 
 /// Marks the answer, since providers may print too.
@@ -53,5 +54,6 @@ pub fn ask_within<T: DeserializeOwned>(
 
 /// The NICs as a command in `session` sees them.
 pub fn survey(supervisor: &Supervisor, session: &Session) -> Result<Vec<nic::Nic>> {
-    ask(supervisor, &mut command(session, "survey")?)
+    // The user's counts are for the user's programs.
+    ask(supervisor, command(session, "survey")?.env_remove(STATS).env_remove(STATS_DIR))
 }

@@ -12,6 +12,8 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::prctl;
@@ -20,6 +22,10 @@ use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid, chdir, close, fork, setsid};
 
 use super::wait_for_any;
+
+/// A script may kill its server and end at once. That server is no daemon, and the next run may
+/// want its address.
+const STRAGGLERS_END_WITHIN: Duration = Duration::from_millis(300);
 
 /// What must last for as long as any process of a command does.
 pub struct Belongings<'a> {
@@ -97,9 +103,11 @@ fn keep(
             break status.into_raw();
         }
     };
+    let ended = Instant::now();
     let has_daemons = loop {
         match wait_for_any(libc::WNOHANG) {
             Ok(Some(_)) => {}
+            Ok(None) if ended.elapsed() < STRAGGLERS_END_WITHIN => sleep(Duration::from_millis(5)),
             outcome => break outcome.is_ok(),
         }
     };
