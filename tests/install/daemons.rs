@@ -5,7 +5,7 @@
 use std::fs;
 
 use qedr_tests::workspace_root;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::user::{Ran, User, ping_pong_script, wait_until};
 
@@ -132,6 +132,19 @@ fn as_root_env_names_a_provider_that_every_user_can_load() {
     as_root(&User::new(), &script).printed("/var/cache/qedr-rs/providers/").printed("qedr1");
 }
 
+#[test]
+#[ignore = "needs root, as `cargo xtask test --storage` does"]
+fn as_root_a_packages_own_files_serve_a_program_that_drops_it() {
+    let script = format!(
+        r#"TMPDIR=/tmp; chmod 755 $top; mkdir -p $top/usr/bin; mv $top/qedr-rs $top/usr/bin
+        QEDR_RS=$top/usr/bin/qedr-rs; $QEDR_RS package-files $top/usr; mv $top/*.so $top/usr/lib/qedr-rs
+        {ON_A_CARD} $QEDR_RS run $DROP $QEDR_RS doctor --no-middleware
+        {ON_A_CARD} sh -ec 'eval "$($QEDR_RS env)"; $DROP $QEDR_RS doctor --no-middleware'"#
+    );
+    let ran = as_root(&User::new(), &script);
+    assert_eq!(ran.stdout.matches("/usr/lib/qedr-rs/libqedr_rs.so\n").count(), 4, "{ran:#?}");
+}
+
 /// The blocks of a page of the manual that are marked as `kind`.
 fn blocks(page: &str, kind: &str) -> Vec<String> {
     let text = fs::read_to_string(workspace_root().join("docs").join(page)).unwrap();
@@ -166,4 +179,25 @@ fn as_root_the_manuals_steps_export_the_counts_of_a_service_with_its_own_user_an
     let series = "qedr_rs_edpm_total{program=\"ibv_rc_pingpong\",device=\"qedr1\"} ";
     let edpm = ran.stdout.lines().find_map(|line| line.strip_prefix(series)).unwrap();
     assert!((101..=200).contains(&edpm.parse::<u32>().unwrap()), "{ran:#?}");
+}
+
+/// It detaches and drops root before it opens the device.
+#[test]
+#[ignore = "needs root, as `cargo xtask test --storage` does"]
+fn as_root_cephs_monitor_gets_the_provider_and_its_counts_are_kept() {
+    let (user, ceph) = (User::new(), qedr_tests::ceph::Files::new(fastrand::u16(20_000..32_000)));
+    let start = r#""$QEDR_RS" run ceph-mon --id a --setuser 65534 --setgroup 65534 --pid-file $PWD/pid
+        trap "kill $(cat pid); tail --pid $(cat pid) -f /dev/null" EXIT
+        "$QEDR_RS" run rados lspools > /dev/null
+        "$QEDR_RS" stats --json "$QEDR_RS_STATS_DIR""#;
+    let script = format!(
+        "cp -r {files} $top/ceph; chmod 711 $top; cd $top/ceph; sed -i 's|{files}|'$PWD'|' ceph.conf
+         chown -R 65534:65534 .; chmod 755 .; mkdir -m 1777 counts; PATH='{path}'
+         CEPH_CONF=$PWD/ceph.conf QEDR_RS_STATS_DIR=$PWD/counts {ON_A_CARD} sh -ec '{start}'",
+        files = ceph.path().display(),
+        path = qedr_tests::storage_path()
+    );
+    let monitor = &as_root(&user, &script).json()["processes"][0];
+    assert_eq!([&monitor["program"], &monitor["live"]], [&json!("ceph-mon"), &json!(true)]);
+    assert!(monitor["ldpm"].as_u64().unwrap() > 0, "{monitor}");
 }

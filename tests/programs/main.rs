@@ -13,5 +13,6 @@ mod quirks;
 mod rdmacm;
 mod releases;
 mod settings;
+mod storage;
 mod ucx;
 mod utilities;

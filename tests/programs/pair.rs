@@ -32,7 +32,7 @@ pub struct Pair {
 }
 
 /// Not an ephemeral port, which any connection could take before the server does.
-fn free_port() -> u16 {
+pub fn free_port() -> u16 {
     let mut ports = std::iter::repeat_with(|| fastrand::u16(20_000..32_000));
     ports.find(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok()).expect("endless")
 }
@@ -44,7 +44,7 @@ fn has_row(table: &str, matches: impl Fn(&[&str]) -> bool) -> bool {
 }
 
 /// These servers take only one connection, so it will not do to try one.
-fn listens_on_tcp(port: u16) -> bool {
+pub fn listens_on_tcp(port: u16) -> bool {
     let port = format!(":{port:04X}");
     let listens = |row: &[&str]| matches!(row, [_, at, _, "0A", ..] if at.ends_with(&port));
     has_row("tcp", listens) || has_row("tcp6", listens)

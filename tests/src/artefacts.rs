@@ -14,6 +14,12 @@ pub fn release_directory() -> &'static Path {
     BUILT.get_or_init(build).as_ref().unwrap_or_else(|log| panic!("the build failed:\n{log}"))
 }
 
+/// A `PATH` that starts with the servers that `cargo xtask test --storage` has unpacked.
+pub fn storage_path() -> String {
+    let usr = workspace_root().join("target/storage/usr");
+    format!("{0}/bin:{0}/sbin:/usr/bin:/bin", usr.display())
+}
+
 pub fn target_directory() -> PathBuf {
     let test = std::env::current_exe().expect("the test has a path");
     test.ancestors().nth(3).expect("tests are in TARGET/PROFILE/deps").into()

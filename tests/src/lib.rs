@@ -13,6 +13,7 @@
 
 mod artefacts;
 mod body;
+pub mod ceph;
 pub mod compile;
 mod emulated;
 mod habit;
@@ -25,7 +26,7 @@ mod stepping;
 mod stock;
 mod waiting;
 
-pub use artefacts::{release_directory, workspace_root};
+pub use artefacts::{release_directory, storage_path, workspace_root};
 pub use body::Body;
 pub use emulated::{Emulated, QUIRKS, Running, unique_address};
 pub use habit::Habit;

@@ -292,3 +292,17 @@ fn the_recovery_record_after_a_burst() {
         })
     });
 }
+
+/// Ceph waits for this completion before it frees a connection that failed.
+#[test]
+fn a_send_after_err_on_a_qp_that_never_connected() {
+    row(LIVE, vec![(7, IBV_WC_WR_FLUSH_ERR)], Stock::Gives(vec![]), || {
+        let hosts = Host::both();
+        let Pair { a, link, .. } = Pair::in_reset(&hosts, Setup::default());
+        a.qp.to_init(&link).unwrap();
+        a.qp.move_to(IBV_QPS_ERR).unwrap();
+        a.qp.post_send(&[a.send(7)]).unwrap();
+        // The model flushes, if it is going to, before the post returns.
+        statuses(&poll(&a.send_cq, 1))
+    });
+}

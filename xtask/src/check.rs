@@ -35,6 +35,11 @@ const MPI_PACKAGES: &[&str] = &[
     "python3-pip",
 ];
 
+const STORAGE_PACKAGES: &[&str] = &["libiscsi-dev", "qperf", "systemd"];
+/// Installing these would start servers, so they are only unpacked.
+const STORAGE_SERVERS: &[&str] =
+    &["ceph-base", "ceph-common", "ceph-mon", "ceph-osd", "fio", "tgt"];
+
 /// Its wheel loads any MPI, and its source archive has its tests.
 const MPI4PY_RELEASE: &str = "4.1.1";
 
@@ -53,6 +58,10 @@ pub struct TestOptions {
     /// Also run MPI, a current UCX and programs on them, from Debian, conda-forge and PyPI (needs micromamba)
     #[arg(long)]
     mpi: bool,
+
+    /// Also run Ceph, fio, qperf and iSER, and daemons that drop root (needs root or sudo)
+    #[arg(long)]
+    storage: bool,
 
     /// Also run on the real qedr.ko and against Soft-RoCE, in a QEMU guest (needs micromamba)
     #[arg(long)]
@@ -105,6 +114,16 @@ pub fn test(sh: &Shell, options: &TestOptions) -> Result<()> {
         install_mpi4py(sh)?;
         cmd!(sh, "cargo test --workspace --test programs -- --ignored --show-output mpi::")
             .run()?;
+    }
+    if options.storage {
+        packages::install(sh, STORAGE_PACKAGES)?;
+        packages::unpack(sh, "storage", STORAGE_SERVERS)?;
+        let tests = ["--test", "install", "--test", "programs"];
+        cmd!(
+            sh,
+            "cargo test --workspace {tests...} -- --ignored --show-output daemons:: storage::"
+        )
+        .run()?;
     }
     if options.vm {
         kernel::provide(sh)?;

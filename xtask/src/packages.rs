@@ -53,18 +53,46 @@ pub fn unpack_promtool(sh: &Shell) -> Result<()> {
     let scratch = tempfile::tempdir_in(&place)?;
     let _inside = sh.push_dir(scratch.path());
     // It has had a package of its own since Debian 13 and Ubuntu 24.04.
-    let download = || {
+    let name = || {
         let has_own = cmd!(sh, "apt-cache show promtool").quiet().ignore_stderr().read();
-        let name =
-            if has_own.is_ok_and(|text| !text.is_empty()) { "promtool" } else { "prometheus" };
-        cmd!(sh, "apt-get -qq -o APT::Sandbox::User=root download {name}").run()
+        vec![if has_own.is_ok_and(|text| !text.is_empty()) { "promtool" } else { "prometheus" }]
     };
-    // The lists of packages may be missing or old.
-    let downloaded = download().or_else(|_| update(sh).and_then(|()| Ok(download()?)));
-    downloaded.with_context(|| format!("cannot get promtool; put it in {}", place.display()))?;
-    let package = sh.read_dir(".")?;
+    let package = download(sh, name)
+        .with_context(|| format!("cannot get promtool; put it in {}", place.display()))?;
     cmd!(sh, "dpkg-deb --extract {package...} root").run()?;
     Ok(std::fs::rename(scratch.path().join("root/usr/bin/promtool"), place.join("promtool"))?)
+}
+
+/// Puts the files of Debian's `packages` under `target/NAME`, and installs only the libraries that
+/// they need. None of their scripts runs, so no service is started or enabled.
+pub fn unpack(sh: &Shell, name: &str, packages: &[&str]) -> Result<()> {
+    let root = sh.create_dir(format!("target/{name}"))?;
+    let list = root.join(".libraries");
+    if !list.exists() {
+        let scratch = tempfile::tempdir_in(&root)?;
+        let _inside = sh.push_dir(scratch.path());
+        let mut libraries = String::new();
+        for package in download(sh, || packages.into())? {
+            cmd!(sh, "dpkg-deb --extract {package} {root}").run()?;
+            // As in "libaio1 (>= 0.3.93), hdparm | sdparm, python3:any".
+            for need in cmd!(sh, "dpkg-deb --field {package} Depends").read()?.split(", ") {
+                let need = need.split([' ', ':']).next().unwrap_or_default();
+                if need.starts_with("lib") || need.starts_with("python3") {
+                    libraries += &format!("{need}\n");
+                }
+            }
+        }
+        sh.write_file(&list, libraries)?;
+    }
+    install(sh, &Vec::from_iter(sh.read_file(list)?.lines()))
+}
+
+/// Fetches the packages that `names` gives into the current directory, which must be empty.
+fn download<'a>(sh: &Shell, names: impl Fn() -> Vec<&'a str>) -> Result<Vec<PathBuf>> {
+    let fetch = || cmd!(sh, "apt-get -qq -o APT::Sandbox::User=root download").args(names()).run();
+    // The lists of packages may be missing or old.
+    fetch().or_else(|_| update(sh).and_then(|()| Ok(fetch()?)))?;
+    Ok(sh.read_dir(".")?)
 }
 
 /// Puts conda-forge's build of an rdma-core release in `target/rdma-core/RELEASE`.
