@@ -67,6 +67,8 @@ fn modify_roce(
     let (qp, queues) = (object.in_kernel(), object.pair()?);
     let (from, to) = (*state, if mask & IBV_QP_STATE != 0 { attributes.qp_state } else { *state });
     check_move(qp, from, to, mask)?;
+    let (context, has_new_path) = (OpenContext::of(object), mask & IBV_QP_AV != 0);
+    let is_loopback = has_new_path.then(|| context.gids.is_loopback(qp, &attributes.ah_attr));
     match (from, to) {
         (IBV_QPS_RESET, IBV_QPS_INIT) => {
             kernel.leave_reset(qp)?;
@@ -107,10 +109,7 @@ fn modify_roce(
         _ => kernel.modify(qp, attributes, mask)?,
     }
     *state = to;
-    if mask & IBV_QP_AV != 0 {
-        queues.set_loopback(OpenContext::of(object).gids.is_loopback(qp, &attributes.ah_attr))?;
-    }
-    Ok(())
+    is_loopback.map_or(Ok(()), |is_loopback| queues.set_loopback(is_loopback))
 }
 
 /// The mask is only a hint, so everything is reported.
