@@ -199,5 +199,5 @@ fn as_root_cephs_monitor_gets_the_provider_and_its_counts_are_kept() {
     );
     let monitor = &as_root(&user, &script).json()["processes"][0];
     assert_eq!([&monitor["program"], &monitor["live"]], [&json!("ceph-mon"), &json!(true)]);
-    assert!(monitor["ldpm"].as_u64().unwrap() > 0, "{monitor}");
+    assert!(monitor["small_not_inline"].as_u64().unwrap() > 0, "{monitor}");
 }

@@ -14,7 +14,7 @@ type Variables = BTreeMap<String, String>;
 const ON_A_CARD: &str = r#""$0" run --emulate sh -c '
     for name in $OTHERS; do mkdir "$SYSFS_PATH/class/infiniband/$name"; done
     exec env -i PATH="$PATH" HOME="$HOME" LD_PRELOAD="$LD_PRELOAD" SYSFS_PATH="$SYSFS_PATH" \
-        QEDR_EMU_DIR="$QEDR_EMU_DIR" $OWN "$@"' -"#;
+        QEDR_EMU_DIR="$QEDR_EMU_DIR" XDG_CACHE_HOME="$XDG_CACHE_HOME" $OWN "$@"' -"#;
 const ANYWHERE: &str = "env $OWN";
 
 struct Case {
@@ -45,6 +45,8 @@ impl Case {
         let mut shell = Command::new("sh");
         shell.env_clear().env("PATH", format!("{}:/usr/bin:/bin", tools.display()));
         shell.env("HOME", scratch.path().join("home")).current_dir(scratch.path().join("job"));
+        // Root would otherwise use the machine's cache.
+        shell.env("XDG_CACHE_HOME", scratch.path().join("home/.cache"));
         shell.env("OWN", self.own).env("OTHERS", self.other_nics);
         shell.args(["-c", &format!("{} {command}", self.machine)]);
         output_of(shell.arg(release_directory().join("qedr-rs")))

@@ -28,6 +28,8 @@ fn on_a_card(package: Package, home: &Path, script: &str) -> (Output, Stats) {
     run.args(["--kill-after=5", "300", "qedr-rs", "run", "--emulate", "--stats", "stats.json"]);
     run.args(["sh", "-ec", &format!("{ON_A_CARD}\n{script}")]).stdin(Stdio::null());
     run.env_clear().env("PATH", std::env::join_paths(path).unwrap()).env("HOME", home);
+    // Root would otherwise use the machine's cache.
+    run.env("XDG_CACHE_HOME", home.join(".cache"));
     let output = run.envs(ON_LOOPBACK).envs(ANY_MACHINE).current_dir(home).output().unwrap();
     (output, serde_json::from_slice(&fs::read(home.join("stats.json")).unwrap()).unwrap())
 }
