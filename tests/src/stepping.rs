@@ -47,10 +47,11 @@ pub fn step_through(observer: fn(*const u8), action: impl FnOnce()) {
     step_while(&mut to_the_end, action);
 }
 
-/// The addresses of our provider's instructions.
+/// The addresses of the instructions of the provider that is loaded: ours, or else stock.
 pub fn provider_code() -> Range<usize> {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    let code = maps.lines().find(|map| map.contains("r-xp") && map.ends_with("libqedr_rs.so"));
+    let code_of = |file| maps.lines().find(|map| map.contains("r-xp") && map.contains(file));
+    let code = code_of("/libqedr_rs.so").or_else(|| code_of("/libqedr-rdmav"));
     let mut bounds = code.unwrap().split(['-', ' ']).map(|hex| usize::from_str_radix(hex, 16));
     bounds.next().unwrap().unwrap()..bounds.next().unwrap().unwrap()
 }

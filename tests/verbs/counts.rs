@@ -79,6 +79,44 @@ fn each_plain_send_has_its_reason() {
     assert_eq!(lines, [expected]);
 }
 
+/// Posts six sends and writes that are small and not flagged inline, among others, in each way.
+fn small_requests_among_others() {
+    for modern in [false, true] {
+        let pair = Pair::with(Setup { modern, ..Setup::default() });
+        let plans = [
+            Plan::new(Kind::Send, 8),
+            Plan::new(Kind::SendWithImm, 1),
+            Plan::new(Kind::SendWithInv, 64),
+            Plan::new(Kind::Write, 256),
+            Plan::new(Kind::WriteWithImm, 100),
+            Plan { sges: 4, ..Plan::new(Kind::Send, 256) },
+            Plan { sges: 4, ..Plan::new(Kind::Send, 257) },
+            Plan::new(Kind::Write, 257),
+            Plan::new(Kind::Send, 8).inline(),
+            Plan::new(Kind::Read, 8),
+            Plan::new(Kind::CompareSwap, 8),
+            Plan::new(Kind::FetchAdd, 8),
+        ];
+        let mut traffic = Traffic::new(&pair, 28);
+        plans.iter().for_each(|plan| _ = traffic.exchange(*plan));
+        traffic.post(&plans);
+        traffic.finish();
+    }
+}
+
+#[test]
+fn small_sends_that_are_not_inline_are_counted() {
+    let (_, lines) = lines_of(ours(), small_requests_among_others);
+    // Alone and together, in lists and in batches.
+    assert_eq!(lines[0]["small_not_inline"], 4 * 6);
+}
+
+#[test]
+fn small_sends_that_the_setting_makes_inline_are_not_counted() {
+    let (_, lines) = lines_of(ours().env("QEDR_RS_INLINE", "on"), small_requests_among_others);
+    assert_eq!(lines[0]["small_not_inline"], 0);
+}
+
 #[test]
 fn a_forked_child_does_not_repeat_its_parents_counts() {
     let (_, lines) = lines_of(inert(), || {

@@ -37,3 +37,11 @@ fn a_thread_can_be_cancelled_while_it_waits_to_destroy_a_qp_or_a_cq() {
         _ = on(provider).run([&program.path]).passed();
     }
 }
+
+#[test]
+fn a_busy_poller_can_be_cancelled_at_any_instruction_and_its_queues_destroyed() {
+    let program = compile("cancel_poll.c", LIBRARIES);
+    for provider in [Provider::Stock, Provider::Ours] {
+        _ = uncounted(on(provider)).run([&program.path]).passed();
+    }
+}

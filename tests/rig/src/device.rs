@@ -194,8 +194,8 @@ pub struct CqMemory {
     pub bell: Bell,
 }
 
-fn kernel_cq(settings: Settings, slots: u32, spare: u32) -> (KernelCq, CqMemory) {
-    let (ring, (doorbell, bell)) = (CqRing::new(slots).unwrap(), doorbell(&page(), 0));
+fn kernel_cq(settings: Settings, ring: CqRing, spare: u32) -> (KernelCq, CqMemory) {
+    let (doorbell, bell) = doorbell(&page(), 0);
     let memory = CqMemory { ring: Memory::of(ring.pages()), bell };
     let setup = CqSetup {
         ring,
@@ -231,7 +231,22 @@ impl Cq {
     }
 
     pub fn with_spare(settings: Settings, spare: u32) -> Self {
-        let (ring, first) = kernel_cq(settings, 128, spare);
+        Self::with_ring(settings, CqRing::new(128).unwrap(), spare)
+    }
+
+    /// A CQ whose count of CQEs wraps within three laps, and that count. It has gone round an even
+    /// number of times, so its ring is written as a new one's is.
+    pub fn near_its_wrap(settings: Settings) -> (Self, u32) {
+        // This does not divide the wrap, which so comes in the middle of a lap.
+        let ring = CqRing::new(3072).unwrap();
+        let laps = (u32::MAX / ring.slots() - 1) & !1;
+        ring.set_head((0..laps).fold(ring.head(), |at, _| ring.advance(at, ring.slots())), false);
+        let count = laps * ring.slots();
+        (Self::with_ring(settings, ring, SPARE_SLOTS), count)
+    }
+
+    fn with_ring(settings: Settings, ring: CqRing, spare: u32) -> Self {
+        let (ring, first) = kernel_cq(settings, ring, spare);
         let mut blank = Blank::<queues::Cq>::new().unwrap();
         extended_poll::install(blank.header());
         let (channel, pollers) = (std::ptr::null_mut(), settings.lock_mode());
@@ -254,7 +269,8 @@ impl Cq {
         let mut added = None;
         let create = |depth| {
             kernel_agrees.then_some(()).ok_or(Error::OUT_OF_MEMORY)?;
-            let (ring, memory) = kernel_cq(self.settings, depth + SPARE_SLOTS + 1, SPARE_SLOTS);
+            let ring = CqRing::new(depth + SPARE_SLOTS + 1).unwrap();
+            let (ring, memory) = kernel_cq(self.settings, ring, SPARE_SLOTS);
             added = Some(memory);
             Ok(ring)
         };

@@ -4,7 +4,7 @@
 use arbitrary::{Arbitrary, Unstructured};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use qedr_rig::device::{Cq, Qp, QpSpec, Receiver, Settings};
+use qedr_rig::device::{Cq, Qp, QpSpec, Receiver, SPARE_SLOTS, Settings};
 use qedr_rig::growth::{GrowingCq, GrowthStep};
 use qedr_rig::request::{Buffer, Opcode, Receive, Send};
 use qedr_rig::step::{Aim, Control, Interface, Step};
@@ -217,4 +217,28 @@ fn a_write_with_immediate_is_these_bytes_on_any_host() {
     let burst =
         "02010100450b1e50 1122334455667788 a1a2a3a40000000a b1b2b3b401020304 05060708090a0000";
     assert_eq!(words(qp.window.read(0, 40)), burst);
+}
+
+#[test]
+fn a_cqs_doorbells_keep_their_pace_across_the_wrap_of_its_32_bit_count() {
+    for (stock_doorbells, cqes_per_doorbell) in [(true, 1), (false, SPARE_SLOTS / 2)] {
+        let settings = Settings { stock_doorbells, ..Settings::default() };
+        let (cq, start) = Cq::near_its_wrap(settings);
+        let spec = QpSpec { number: 1, depth: 4, signal_all: true };
+        let qp = Qp::new(settings, spec, &cq, Receiver::None);
+        // Connecting the QP may have rung, to tell the NIC of the CQ's age.
+        cq.bell.register.take();
+        let (cqes, mut counts) = (4 * cq.slots(), Vec::new());
+        for produced in 0..cqes {
+            qp.post_send(&[Send { id: produced.into(), ..Send::default() }]).unwrap();
+            let cqe = Cqe::default().aimed(CqeType::Requester, qp.handle, produced as u16 + 1);
+            cq.write(produced, cqe.0);
+            assert_eq!(Vec::from_iter(cq.poll(2).iter().map(|it| it.id)), [produced.into()]);
+            let rung = cq.bell.register.take();
+            counts.extend(rung.map(|word| u32::from_le_bytes(word[4..].try_into().unwrap())));
+        }
+        let due = (cqes_per_doorbell..=cqes).step_by(cqes_per_doorbell as usize);
+        assert_eq!(counts, Vec::from_iter(due.map(|consumed| start.wrapping_add(consumed))));
+        assert!(counts.last() < counts.first(), "the count never wrapped");
+    }
 }

@@ -15,6 +15,13 @@ impl OpenPoll {
         Self(cq.clone())
     }
 
+    /// Another completion must be waiting.
+    pub fn advance(&self) {
+        let raw = self.0.raw_ex().unwrap();
+        // SAFETY: the CQ is alive, and the poll was started.
+        assert_eq!(unsafe { (*raw).next_poll.unwrap()(raw) }, 0);
+    }
+
     /// Of the completion that the poll is at.
     pub fn id(&self) -> u64 {
         // SAFETY: the CQ is alive, and the open poll keeps others from writing the field.
