@@ -1,6 +1,8 @@
 //! How many doorbells are rung, and the settings that change it.
 
-use qedr_emu_api::Counters;
+use qedr_emu_api::{Counters, RecordKind};
+use qedr_hsi::{DbAggCmdSel, RdmaPwmVal32Data};
+use zerocopy::FromBytes;
 
 use crate::support::*;
 
@@ -100,6 +102,39 @@ fn arming_after_deferred_doorbells_loses_no_event_and_invents_none() {
 }
 
 #[test]
+#[allow(unsafe_code)]
+fn a_cq_is_rung_with_max_under_the_shortcuts_and_with_set_without_them() {
+    let body = Body::new(|()| {
+        let pair = Pair::new();
+        let mut traffic = Traffic::new(&pair, 25);
+        traffic.run(1000);
+        pair.a.send_cq.arm(false).unwrap();
+        traffic.run(10);
+        let record = CqRing::of(&pair.a.send_cq).info.record.unwrap();
+        // SAFETY: the record is mapped while the CQ lives.
+        unsafe { (record as *const [u8; 8]).read_volatile() }
+    });
+    let without_a_pass = ours().env("QEDR_RS_DOORBELLS", "default");
+    for (emulated, command) in [
+        (ours().env("QEDR_RS_DOORBELLS", "fast"), DbAggCmdSel::MAX),
+        (without_a_pass, DbAggCmdSel::SET),
+        (like_stock(), DbAggCmdSel::SET),
+        (on(Provider::Stock), DbAggCmdSel::SET),
+    ] {
+        let outcome = emulated.recorded().call(&body, ()).passed();
+        let rung = outcome.records.iter().filter(|record| record.kind == RecordKind::CqDoorbell);
+        let mut words = Vec::from_iter(rung.map(|doorbell| &doorbell.bytes[..]));
+        assert!(words.len() > 2, "{outcome}");
+        // What the kernel would replay.
+        words.push(outcome.returned.as_ref().unwrap());
+        for word in words {
+            let doorbell = RdmaPwmVal32Data::read_from_bytes(word).unwrap();
+            assert_eq!(doorbell.params.agg_cmd(), command, "{outcome}");
+        }
+    }
+}
+
+#[test]
 fn dpm_can_be_turned_off() {
     for emulated in [ours(), like_stock()] {
         emulated.env("QEDR_RS_DPM", "off").test(|| {
@@ -114,7 +149,7 @@ fn dpm_can_be_turned_off() {
 #[test]
 fn a_misspelt_setting_is_named_and_fails_the_open() {
     let body = Body::new(|()| code(Context::open_index(0)));
-    for name in ["QEDR_RS_DOORBELLS", "QEDR_RS_DPM"] {
+    for name in ["QEDR_RS_DOORBELLS", "QEDR_RS_DPM", "QEDR_RS_INLINE"] {
         let outcome = ours().env(name, "stok").call(&body, ());
         assert_eq!(outcome.returned, Some(libc::EINVAL), "{outcome}");
         assert!(outcome.stderr.contains(name), "{outcome}");

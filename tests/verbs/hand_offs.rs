@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use qedr_hsi::RdmaCqeRequesterStatusEnum;
+
 use crate::support::*;
 
 #[test]
@@ -25,6 +27,46 @@ fn a_poll_during_a_reset_sees_no_flush() {
             let ((), seen) = hold.race(|| near.move_to(IBV_QPS_RESET).unwrap(), poll_for_a_while);
             assert_eq!(statuses(&seen), [], "{hold}");
         });
+    });
+}
+
+/// The QP fails by itself, before the RESET or during it, and one CQE flushes five requests.
+#[test]
+fn every_flush_arrives_if_the_kernel_refuses_a_reset_during_a_poll() {
+    on_both(&["--inert"], || {
+        let pair = Pair::for_many();
+        for (are_sends, fails_first) in [(false, false), (false, true), (true, false), (true, true)]
+        {
+            // To give a flush back we allocate a backlog, which takes thousands of instructions.
+            let stride = if fails_first && !pair.a.host.is_stock() { 499 } else { 13 };
+            for_each_hold(stride, |hold| {
+                let cq = pair.a.host.context.create_cq(64).unwrap();
+                let (qp, mut ring) = (pair.connect_to_nowhere(&QpConfig::rc(&cq)), CqRing::of(&cq));
+                let flush = if are_sends {
+                    qp.post_send(&pair.a.sends(0..5)).unwrap();
+                    Cqe::sends(&qp, 5)
+                        .status(RdmaCqeRequesterStatusEnum::WORK_REQUEST_FLUSHED_ERR.0)
+                } else {
+                    qp.post_recv(&pair.a.receives(0..5)).unwrap();
+                    Cqe::receives_flushed(&qp, 5)
+                };
+                if fails_first {
+                    ring.push(flush);
+                }
+                let fail_and_poll = || {
+                    if !fails_first {
+                        ring.push(flush);
+                    }
+                    poll(&cq, 1)
+                };
+                qedr_emu_api::fail_command(1).unwrap();
+                let (reset, mut seen) = hold.race(|| qp.move_to(IBV_QPS_RESET), fail_and_poll);
+                assert_eq!(code(reset), libc::ENOMEM);
+                seen.extend(poll_all(&cq, 8));
+                let expected = Vec::from_iter((0..5).map(|id| (id, IBV_WC_WR_FLUSH_ERR)));
+                assert_eq!(statuses(&seen), expected, "{are_sends} {fails_first}, {hold}");
+            });
+        }
     });
 }
 

@@ -1,8 +1,12 @@
-//! Posting, polling and arming allocate nothing and make no system call.
+//! Posting, polling, arming and taking an event allocate nothing, and make no system call but the
+//! read of the event.
 #![allow(unsafe_code)]
 
 use std::sync::OnceLock;
 use std::thread;
+
+use qedr_tests::ScriptedNic;
+use serde::{Deserialize, Serialize};
 
 use crate::support::*;
 
@@ -74,12 +78,108 @@ fn report_and_spin(allocations: u64) -> ! {
     }
 }
 
+/// What `work` reports, from a thread of its own.
+fn report_of(work: impl FnOnce() + Send + 'static) -> u64 {
+    let worker = thread::spawn(work);
+    wait_until(|| RESULT.get().is_some() || worker.is_finished());
+    *RESULT.get().unwrap()
+}
+
 fn watched(also: fn(&Host)) -> Body<Transport, u64> {
-    Body::new(|transport| {
-        thread::spawn(move || data_path(transport, also));
-        wait_until(|| RESULT.get().is_some());
-        *RESULT.get().unwrap()
-    })
+    Body::new(|transport| report_of(move || data_path(transport, also)))
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+enum CqKind {
+    Plain,
+    Extended,
+    SingleThreaded,
+    InThreadDomain,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Sleeper {
+    kind: CqKind,
+    has_grown: bool,
+    had_added_signal: bool,
+}
+
+impl Sleeper {
+    fn create_cq(self, host: &Host, channel: &Channel) -> Cq {
+        let (context, channel) = (&host.context, Some(channel));
+        let single_threaded = |attributes: &mut ibv_cq_init_attr_ex| {
+            attributes.comp_mask |= IBV_CQ_INIT_ATTR_MASK_FLAGS;
+            attributes.flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED;
+        };
+        // SAFETY: no pointer is changed, and the threads that use the CQ take turns.
+        unsafe {
+            match self.kind {
+                CqKind::Plain => context.create_cq_on(255, channel),
+                CqKind::Extended => context.create_cq_ex(255, channel),
+                CqKind::SingleThreaded => {
+                    context.create_cq_ex_with(255, channel, None, single_threaded)
+                }
+                CqKind::InThreadDomain => {
+                    let domain = host.in_parent_domain(true).pd;
+                    context.create_cq_ex_with(255, channel, Some(&domain), |_| {})
+                }
+            }
+        }
+        .unwrap()
+    }
+
+    /// Arms, takes an event and polls, for several laps of the ring. Reports the allocations.
+    fn run(self) {
+        let pair = Pair::for_many();
+        let cq = self.create_cq(&pair.a.host, &pair.a.channel);
+        let qp = pair.connect_to_nowhere(&QpConfig::rc(&cq));
+        let mut nic = ScriptedNic::new(&cq, std::slice::from_ref(&qp));
+        let (send, mut out) = ([pair.inline_send(0)], [ibv_wc::default(); 8]);
+        let mut list = SendList::new(&send);
+        // A CQ with a channel gets no added signal until a QP's 64th send.
+        for _ in 0..64 {
+            qp.post_send_list(&mut list).unwrap();
+            nic.finish_next(0, 1);
+            // The first arming must not pay for the last poll having been another thread's.
+            thread::scope(|scope| _ = scope.spawn(|| take(&cq, 1)));
+        }
+        if self.had_added_signal {
+            qp.post_send(&[pair.inline_send(0).unsignalled()]).unwrap();
+            nic.finish_next(0, 1);
+            assert_eq!(nic.tally.cqes, 65, "no signal was added");
+        }
+        if self.has_grown {
+            cq.resize(4096).unwrap();
+        }
+        // `ibv_get_cq_event` reads the event and then calls this. The emulator's stand-in for that
+        // read makes system calls of its own, so the test leaves it out.
+        // SAFETY: libibverbs keeps the provider's function of this type there.
+        let after_read: unsafe extern "C" fn(*mut ibv_cq) =
+            unsafe { std::mem::transmute(pair.a.host.context.ops()._compat_cq_event) };
+        let acknowledge = library().unwrap().ibv_ack_cq_events;
+        // SAFETY: the CQ is alive, and is never destroyed, so its count of events does not matter.
+        let take_event = || unsafe { (after_read(cq.raw()), acknowledge(cq.raw(), 1)) };
+
+        let before = allocations();
+        forbid_system_calls();
+        for round in 0..2000 {
+            cq.arm(round % 3 == 1).unwrap();
+            // Some events find nothing to poll, as one for an added signal does.
+            if round % 5 == 0 {
+                take_event();
+                cq.arm(false).unwrap();
+            }
+            qp.post_send_list(&mut list).unwrap();
+            nic.finish_next(0, 1);
+            take_event();
+            let polled = match cq.raw_ex() {
+                Some(_) if round % 2 == 0 => cq.poll_each(8, |_| {}),
+                _ => cq.poll_into(&mut out),
+            };
+            assert_eq!(polled.unwrap(), 1);
+        }
+        report_and_spin(allocations() - before)
+    }
 }
 
 #[test]
@@ -87,6 +187,24 @@ fn the_data_path_allocates_nothing_and_makes_no_system_call() {
     let body = watched(|_| {});
     for transport in [Transport::Rc, Transport::Srq] {
         assert_eq!(inert().call(&body, transport).value(), 0);
+    }
+}
+
+#[test]
+fn armings_and_events_are_as_quiet_on_every_kind_of_cq() {
+    use CqKind::*;
+    let body = Body::new(|sleeper: Sleeper| report_of(move || sleeper.run()));
+    let plain = Sleeper { kind: Plain, has_grown: false, had_added_signal: false };
+    for emulated in [on(Provider::Stock), like_stock()] {
+        assert_eq!(emulated.flags(["--inert"]).call(&body, plain).value(), 0);
+    }
+    for kind in [Plain, Extended, SingleThreaded, InThreadDomain] {
+        for (has_grown, had_added_signal) in
+            [(false, false), (false, true), (true, false), (true, true)]
+        {
+            let sleeper = Sleeper { kind, has_grown, had_added_signal };
+            assert_eq!(uncounted(inert()).call(&body, sleeper).value(), 0, "{sleeper:?}");
+        }
     }
 }
 

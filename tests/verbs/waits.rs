@@ -170,3 +170,30 @@ fn a_post_sleeps_through_an_open_batch_and_a_poll_gets_past_an_open_poll() {
         assert_eq!(activities, [Asleep, Returned]);
     });
 }
+
+/// A turn lasts until the waiter is seen asleep, so a slow machine makes turns longer and not more.
+/// The next begins at once, which leaves next to no gap for a waiter that is not given one.
+#[test]
+fn a_poll_gets_its_turn_though_another_thread_opens_one_extended_poll_after_another() {
+    const MOST_TURNS: usize = 100;
+    uncounted(inert()).test(|| {
+        let pair = Pair::for_many();
+        let busy = BusyCq::new(&pair, true);
+        for poll in [Cq::poll, Cq::poll_ex].repeat(20) {
+            thread::scope(|scope| {
+                let mut open = OpenPoll::start(&busy.cq);
+                (0..2).for_each(|_| busy.receive());
+                let waiter = Watched::start(scope, || poll(&busy.cq, 1).unwrap());
+                let mut turns = 0;
+                while waiter.after(&[Running]) != Returned {
+                    turns += 1;
+                    assert!(turns < MOST_TURNS, "the waiter starves");
+                    busy.receive();
+                    drop(open);
+                    open = OpenPoll::start(&busy.cq);
+                }
+                assert_eq!(waiter.join().len(), 1);
+            });
+        }
+    });
+}

@@ -77,6 +77,41 @@ fn an_arming_covers_a_ring_that_is_added_later() {
 }
 
 #[test]
+fn an_arming_for_solicited_messages_outlasts_a_lap_and_covers_a_ring_that_is_added_later() {
+    wake_ups_on_both(|| {
+        for reads_an_earlier_event in [false, true] {
+            let mut grower = Grower::new(STEP, false);
+            grower.add_qp(STEP);
+            if reads_an_earlier_event {
+                grower.cq.arm(false).unwrap();
+                grower.complete(0, [0]);
+            }
+            grower.cq.arm(true).unwrap();
+            if reads_an_earlier_event {
+                grower.assert_woken();
+                grower.drain(4);
+            }
+            for _ in 0..CqRing::of(&grower.cq).info.slots / 64 + 2 {
+                grower.complete(0, 0..64);
+                assert_eq!(grower.drain(16).concat().len(), 64);
+            }
+            // Stock cannot resize, so there the new QP shares the one ring.
+            let Grower { pair, cq, channel, .. } = &grower;
+            assert_eq!(cq.resize(16 * STEP).is_err(), pair.a.host.is_stock());
+
+            let Connection { near, far } = pair.add_connection(&grower.receiver(None));
+            near.post_recv(&pair.a.receives([1, 2])).unwrap();
+            pair.send_back(&far, 0);
+            assert_eq!(ids(&take(cq, 1)), [1]);
+            assert_eq!(channel.event(Duration::ZERO).unwrap(), None);
+            pair.send_back(&far, IBV_SEND_SOLICITED);
+            grower.assert_woken();
+            assert_eq!(ids(&take(cq, 1)), [2]);
+        }
+    });
+}
+
+#[test]
 fn an_arming_that_races_the_growth_covers_the_new_ring() {
     uncounted(ours()).test_wake_ups(|| {
         let pair = Pair::for_many();
