@@ -12,7 +12,7 @@ use crate::packages;
 const CARGO_FUZZ: &str = "cargo-fuzz@^0.13";
 const DECODING_TARGETS: [&str; 2] = ["cqe", "sequence"];
 const DECODER: &[&str] =
-    &["src/queue/cq/completion.rs", "src/queue/cq/decode.rs", "src/queue/cq/fast_poll.rs"];
+    &["src/queue/cq/completion.rs", "src/queue/cq/decode.rs", "src/queue/cq/poll.rs"];
 
 #[derive(clap::Args, Default)]
 pub struct Options {
