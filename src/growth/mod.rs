@@ -24,7 +24,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_core_sys::verbs::ibv_wc;
 
-use crate::os::cpu::unlikely;
 use crate::os::error::{Error, Result, require};
 use crate::os::heap::{Shared, try_box};
 use crate::os::lock::{Lock, LockMode, Patience};
@@ -221,7 +220,7 @@ impl GrowingCq {
     pub fn arm(&self, solicited_only: bool) {
         self.visit(
             #[inline(always)]
-            |queue| queue.arm(solicited_only),
+            move |queue| queue.arm(solicited_only),
         );
     }
 
@@ -234,11 +233,18 @@ impl GrowingCq {
     /// It looks for the next ring only after each visit, which [`resize`](Self::resize) relies on.
     #[inline(always)]
     fn visit(&self, work: impl Fn(&CompletionQueue)) {
+        work(&self.first.queue);
+        if self.has_grown() {
+            self.visit_added(work);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn visit_added(&self, work: impl Fn(&CompletionQueue)) {
         let mut ring = &self.first;
-        loop {
-            work(&ring.queue);
-            let Some(next) = ring.next() else { return };
-            unlikely();
+        while let Some(next) = ring.next() {
+            work(&next.queue);
             ring = next;
         }
     }

@@ -164,17 +164,7 @@ impl<T> Lock<T> {
 
     /// Runs `work` under the lock. It seizes a lock that stays open, as it could be this very thread
     /// that has it open.
-    #[inline(always)]
     pub fn lock_or_seize<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, Stuck> {
-        match self.try_lock() {
-            Some(mut guard) => Ok(work(&mut guard)),
-            None => self.wait_or_seize(work),
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn wait_or_seize<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, Stuck> {
         let (mut locked, mut seized);
         Ok(work(match self.wait_to_enter(Patience::Limited, IfOpen::Seize)? {
             Entered::Locked => (locked = self.guard::<FREE>(), &mut *locked).1,

@@ -22,7 +22,7 @@ use crate::os::error::Refusal;
 use crate::os::lock::{Guard, Patience};
 use crate::queue::inline::{InlineData, WORD_BYTES};
 use crate::queue::list::ListStart;
-use crate::queue::request::{Payload, Request, refuse};
+use crate::queue::request::{Payload, Request};
 use crate::queue::send::SendQueue;
 
 type Locked<'a> = Guard<'a, SendQueue>;
@@ -50,8 +50,8 @@ pub fn post(queue: Locked, wr: &SendWr, bad: BadWr<SendWr>, all: &Option<InlineA
     if wr.next().is_some() {
         return post_list(queue, wr, bad, all);
     }
-    // The usual request has one SGE. Its inline data needs no joining, and so no stack.
-    match wr.has_one_sge() && all.is_none() {
+    // Only inline data in several SGEs must be joined, which needs a buffer on the stack.
+    match all.is_none() && (!wr.has_flag(IBV_SEND_INLINE) || wr.has_one_sge()) {
         true => post_one(queue, wr, bad, wr.data(&None, None)),
         false => join_and_post_one(queue, wr, bad, all),
     }
@@ -70,19 +70,35 @@ extern "C" fn join_and_post_one(
 /// Gives a lone request to the copy of [`SendQueue::post`] that was compiled for it.
 #[inline(always)]
 fn post_one(queue: Locked, wr: &SendWr, bad: BadWr<SendWr>, data: Result<Data, Refusal>) -> c_int {
-    let refusal = match (COPIES.get(wr.opcode() as usize), data) {
-        (Some(Copies { by_sges: copies @ [any, ..], .. }), Ok(Data::Sges(sges))) => {
-            return copies.get(sges.len()).unwrap_or(any)(queue, wr, bad, sges);
-        }
-        (Some(Copies { by_words: copies @ [any, ..], .. }), Ok(Data::Inline(data))) => {
-            let words = (data.len().wrapping_sub(1) / WORD_BYTES).wrapping_add(1);
-            return copies.get(words).unwrap_or(any)(queue, wr, bad, data);
-        }
-        (None, _) => Refusal::UnknownOpcode,
-        (_, Err(refusal)) => refusal,
-    };
+    let copies = || COPIES.get(wr.opcode() as usize);
+    match data {
+        Ok(Data::Sges(sges)) => match copies() {
+            Some(Copies { by_sges: copies @ [any, ..], .. }) => {
+                copies.get(sges.len()).unwrap_or(any)(queue, wr, bad, sges)
+            }
+            None => unlock_and_refuse(queue, wr, bad, Refusal::UnknownOpcode),
+        },
+        Ok(Data::Inline(data)) => match copies() {
+            Some(Copies { by_words: copies @ [any, ..], .. }) => {
+                let words = data.len().div_ceil(WORD_BYTES);
+                copies.get(words).unwrap_or(any)(queue, wr, bad, data)
+            }
+            None => unlock_and_refuse(queue, wr, bad, Refusal::UnknownOpcode),
+        },
+        Err(refusal) => unlock_and_refuse(queue, wr, bad, refusal),
+    }
+}
+
+#[cold]
+#[inline(never)]
+extern "C" fn unlock_and_refuse(
+    queue: Locked,
+    wr: &SendWr,
+    bad: BadWr<SendWr>,
+    refusal: Refusal,
+) -> c_int {
     drop(queue);
-    bad.report(wr, refuse(refusal))
+    bad.report(wr, Err(refusal))
 }
 
 type Post<Item> = extern "C" fn(Locked, &SendWr, BadWr<SendWr>, &[Item]) -> c_int;
@@ -167,12 +183,14 @@ fn post_and_unlock(
 ) -> c_int {
     let request = payload.map_or(Err(Refusal::UnknownOpcode), |payload| wr.request(payload));
     queue.prefetch();
-    let outcome = match request {
-        Ok(request) => queue.post(request),
-        Err(refusal) => refuse(refusal),
-    };
+    if let Err(refusal) = request.and_then(
+        #[inline(always)]
+        |request| queue.post(request),
+    ) {
+        return unlock_and_refuse(queue, wr, bad, refusal);
+    }
     drop(queue);
-    bad.report(wr, outcome)
+    bad.accept()
 }
 
 /// The requests before one that is refused are posted.

@@ -70,29 +70,27 @@ impl CqDoorbell {
         cq
     }
 
-    /// Rings if the NIC must now hear of `head`.
+    /// Rings if the NIC must now hear of `head`. Returns what is left of the [slack](Self::whole_slack).
     #[inline(always)]
-    pub fn report(&mut self, ring: &CqRing, head: Position, has_backlog: bool) {
+    pub fn report(&mut self, ring: &CqRing, head: Position, has_backlog: bool) -> i32 {
         let consumed = self.consumed(ring, head, has_backlog);
-        if consumed.wrapping_sub(self.reported) < self.due_at {
-            return;
+        let unreported = consumed.wrapping_sub(self.reported);
+        if unreported < self.due_at {
+            return self.whole_slack() - unreported.cast_signed();
         }
         self.arming.report(consumed, ring.slots());
         self.ring(self.address, consumed, has_backlog);
+        self.whole_slack()
     }
 
-    /// How many CQEs after `head` may be consumed before anything here must be looked at again.
+    /// How many CQEs may be consumed after a doorbell, before anything here must be looked at again.
     #[inline(always)]
-    pub fn slack_left(&self, ring: &CqRing, head: Position) -> i32 {
-        if self.due_at == 1 || self.arming.awaits_proof() {
-            return 0;
-        }
-        (self.due_at - 1).wrapping_sub(ring.count(head).wrapping_sub(self.reported)).cast_signed()
+    pub fn whole_slack(&self) -> i32 {
+        if self.arming.awaits_proof() { 0 } else { self.due_at.cast_signed() - 1 }
     }
 
     #[inline(always)]
-    pub fn arm(&mut self, ring: &CqRing, trigger: Trigger) {
-        let (head, has_backlog) = ring.head_and_backlog();
+    pub fn arm(&mut self, ring: &CqRing, head: Position, has_backlog: bool, trigger: Trigger) {
         let consumed = self.consumed(ring, head, has_backlog);
         self.end_at_arming = ring.end_of_written(head);
         self.arming.arm(trigger, consumed);

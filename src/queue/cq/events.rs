@@ -5,6 +5,7 @@
 //! flush of a QP that is reset. The NIC fires for them as for any other.
 
 use super::{CompletionQueue, Completions, CqState, Decoded, MOST_SPARE, Publish};
+use crate::hw::cq_ring::Position;
 use crate::os::error::Result;
 use crate::os::lock::{Patience, Stuck};
 use crate::queue::arming::Trigger;
@@ -73,11 +74,20 @@ impl CompletionQueue {
 
     #[inline(always)]
     fn arm_for(&self, state: &mut CqState, trigger: Trigger) {
-        // The NIC takes the backlog's CQEs for consumed, and so would not fire for a solicited one.
-        let trigger = if state.backlog.may_have_solicited() { Trigger::Any } else { trigger };
         self.welcome_added_signals(false);
-        state.doorbell.arm(&self.ring, trigger);
-        state.slack_left = state.doorbell.slack_left(&self.ring, self.ring.head());
+        match self.ring.head_and_backlog() {
+            (head, false) => state.doorbell.arm(&self.ring, head, false, trigger),
+            (head, true) => self.arm_over_backlog(state, head, trigger),
+        }
+        state.slack_left = state.doorbell.whole_slack();
+    }
+
+    /// The NIC takes the backlog's CQEs for consumed, and so would not fire for a solicited one.
+    #[cold]
+    #[inline(never)]
+    fn arm_over_backlog(&self, state: &mut CqState, head: Position, trigger: Trigger) {
+        let trigger = if state.backlog.may_have_solicited() { Trigger::Any } else { trigger };
+        state.doorbell.arm(&self.ring, head, true, trigger);
     }
 
     /// Consumes the hidden CQEs that come before the program's first completion.
@@ -106,15 +116,21 @@ impl CompletionQueue {
         &self,
         work: impl FnOnce(&mut CqState),
     ) -> std::result::Result<(), Stuck> {
-        match self.has_channel {
-            true => self.state.lock_or_seize(work),
-            false => self.seize_for(work),
+        if self.has_channel
+            && let Some(mut state) = self.state.try_lock()
+        {
+            work(&mut state);
+            return Ok(());
         }
+        self.wait_for(work)
     }
 
     #[cold]
     #[inline(never)]
-    fn seize_for(&self, work: impl FnOnce(&mut CqState)) -> std::result::Result<(), Stuck> {
-        self.state.seize(Patience::Limited).map(|mut state| work(&mut state))
+    fn wait_for(&self, work: impl FnOnce(&mut CqState)) -> std::result::Result<(), Stuck> {
+        match self.has_channel {
+            true => self.state.lock_or_seize(work),
+            false => self.state.seize(Patience::Limited).map(|mut state| work(&mut state)),
+        }
     }
 }

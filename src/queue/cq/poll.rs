@@ -16,17 +16,22 @@ use super::{CompletionQueue, Completions, CqState, Decoded, Publish};
 use crate::hw::cq_ring::Position;
 use crate::os::cpu::atomic::Ordering::SeqCst;
 use crate::os::cpu::atomic::fence;
+use crate::os::cpu::unlikely;
 
 impl CompletionQueue {
-    /// A poll whose lock is stuck finds nothing.
     #[inline(always)]
     pub fn lock_and_poll(&self, room: &mut [MaybeUninit<ibv_wc>]) -> usize {
-        self.state
-            .lock_or_seize(
-                #[inline(always)]
-                move |state| self.poll(state, room),
-            )
-            .unwrap_or(0)
+        match self.state.try_lock() {
+            Some(mut state) => self.poll(&mut state, room),
+            None => self.wait_and_poll(room),
+        }
+    }
+
+    /// A poll whose lock is stuck finds nothing.
+    #[cold]
+    #[inline(never)]
+    fn wait_and_poll(&self, room: &mut [MaybeUninit<ibv_wc>]) -> usize {
+        self.state.lock_or_seize(|state| self.poll(state, room)).unwrap_or(0)
     }
 
     /// Fills `room` until it or the CQ runs out. Returns how many completions there are.
@@ -68,16 +73,22 @@ impl CompletionQueue {
     /// Moves the head, rings if that is due, and then tells the posters what has been withheld.
     #[inline(never)]
     pub(in crate::queue) fn report(&self, state: &mut CqState, head: Position) {
-        // Posters that look ahead must learn that a slot may change before the NIC can change it.
-        let has_backlog = !state.backlog.is_empty();
-        self.ring.set_head(head, has_backlog);
+        // The arms are alike on purpose: in the first, the compiler drops all that concerns a backlog.
+        match state.backlog.is_empty() {
+            true => self.report_head(state, head, false),
+            false => (unlikely(), self.report_head(state, head, true)).1,
+        }
+        state.table.publish_progress();
+    }
 
+    #[inline(always)]
+    fn report_head(&self, state: &mut CqState, head: Position, has_backlog: bool) {
+        // Posters that look ahead must learn that a slot may change before the NIC can change it.
+        self.ring.set_head(head, has_backlog);
         if state.doorbell.arming.awaits_proof() {
             self.look_for_proof_of_firing(state);
         }
-        state.doorbell.report(&self.ring, head, has_backlog);
-        state.table.publish_progress();
-        state.slack_left = state.doorbell.slack_left(&self.ring, head);
+        state.slack_left = state.doorbell.report(&self.ring, head, has_backlog);
     }
 
     /// A program that arms a CQ and never sleeps on it, as UCX does, should still get added signals.
