@@ -130,6 +130,7 @@ impl CqBinding {
         let mut room = None;
         loop {
             let mut guard = self.cq.state.seize(Patience::Limited)?;
+            self.cq.report(&mut guard, self.cq.ring.head());
             let CqState { table, backlog, doorbell, .. } = &mut *guard;
             let Some(row) = table.row(self.row) else { return Ok(()) };
             let Flush::Withheld(end) = row.flush else {
@@ -151,7 +152,7 @@ impl CqBinding {
 
     /// Says that an event which the program has yet to read may be for a CQE that it never sees.
     pub fn expect_hidden_cqes(&self) -> Result<()> {
-        self.cq.state.seize(Patience::Limited)?.doorbell.arming.has_hidden_cqes = true;
+        self.cq.expect_hidden_cqes(&mut *self.cq.state.seize(Patience::Limited)?);
         Ok(())
     }
 

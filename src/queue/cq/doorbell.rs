@@ -98,11 +98,9 @@ impl CqDoorbell {
     }
 
     #[inline(always)]
-    pub fn read_event(&mut self, ring: &CqRing) {
-        let ((head, has_backlog), end) = (ring.head_and_backlog(), self.end_at_arming);
-        self.arming.read_event(|| !end.is_at_or_after(head) || ring.is_written(end));
-        // The next doorbell may be far off, and until then each recovery would arm the CQ again.
-        self.record(has_backlog);
+    pub fn count_event(&mut self, ring: &CqRing) {
+        let end = self.end_at_arming;
+        self.arming.read_event(|| !end.is_at_or_after(ring.head()) || ring.is_written(end));
     }
 
     /// For a CQE that was consumed, and has now been put in the backlog after all. This takes the
@@ -133,8 +131,10 @@ impl CqDoorbell {
         self.doorbell.ring_recording(address.word(consumed, self.arming.to_ring()), record);
     }
 
+    /// Follows an event. The next doorbell may be far off, and until then each recovery would arm the
+    /// CQ again.
     #[inline(always)]
-    fn record(&mut self, has_backlog: bool) {
+    pub fn record(&mut self, has_backlog: bool) {
         self.doorbell.record(self.address.word(self.reported, self.arming.to_record(has_backlog)));
     }
 

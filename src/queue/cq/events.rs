@@ -17,6 +17,7 @@ impl CompletionQueue {
         let armed = self.lock_from_any_thread(
             #[inline(always)]
             move |state| {
+                self.collect_event(state);
                 // An added signal's CQE in the ring would make the CQ fire at once.
                 if !state.doorbell.arming.is_sleeper && self.credits.granted() > 0 {
                     self.skip_hidden_cqes(state);
@@ -32,17 +33,43 @@ impl CompletionQueue {
     /// The program has read an event of this CQ's.
     #[inline(always)]
     pub fn read_event(&self) {
-        let _ = self.lock_from_any_thread(
-            #[inline(always)]
-            move |state| {
-                let at_risk = state.doorbell.arming.at_risk(self.credits.granted() > 0);
-                state.doorbell.read_event(&self.ring);
-                self.welcome_added_signals(false);
-                if let Some(trigger) = at_risk {
-                    self.arm_again_if_for_nothing(state, trigger);
-                }
-            },
-        );
+        if self.credits.granted() > 0 || !self.mailbox.leave_event() {
+            self.lock_and_count_event();
+        }
+    }
+
+    /// For a CQ's first event, and for one that may be for a hidden CQE.
+    #[inline(never)]
+    fn lock_and_count_event(&self) {
+        let _ = self.lock_from_any_thread(|state| {
+            self.collect_event(state);
+            let at_risk = state.doorbell.arming.at_risk(self.credits.granted() > 0);
+            self.count_event(state);
+            self.welcome_added_signals(false);
+            state.doorbell.record(!state.backlog.is_empty());
+            if let Some(trigger) = at_risk {
+                self.arm_again_if_for_nothing(state, trigger);
+            }
+        });
+    }
+
+    /// Counts the event in the mailbox, if there is one. It comes before any use of the arming.
+    #[inline(always)]
+    pub(super) fn collect_event(&self, state: &mut CqState) -> bool {
+        self.mailbox.has_event() && (self.count_event(state), true).1
+    }
+
+    #[inline(always)]
+    fn count_event(&self, state: &mut CqState) {
+        self.mailbox.empty(!state.doorbell.arming.has_hidden_cqes);
+        state.doorbell.count_event(&self.ring);
+    }
+
+    /// Says that an event which the program has yet to read may be for a CQE that it never sees.
+    pub(in crate::queue) fn expect_hidden_cqes(&self, state: &mut CqState) {
+        self.report(state, self.ring.head());
+        state.doorbell.arming.has_hidden_cqes = true;
+        self.mailbox.empty(false);
     }
 
     /// If the event was for a hidden CQE, the program is still owed one for a completion of its own.
@@ -58,12 +85,13 @@ impl CompletionQueue {
     /// Makes this CQ, which has no queues yet, as armed and as slept on as `other`.
     pub fn copy_arming(&self, other: &Self) -> Result<()> {
         let (is_sleeper, pending) = {
-            let arming = &other.state.seize(Patience::Endless)?.doorbell.arming;
-            (arming.is_sleeper, arming.pending())
+            let mut state = other.state.seize(Patience::Endless)?;
+            other.report(&mut state, other.ring.head());
+            (state.doorbell.arming.is_sleeper, state.doorbell.arming.pending())
         };
         let mut state = self.state.seize(Patience::Endless)?;
         if is_sleeper {
-            state.doorbell.read_event(&self.ring);
+            self.count_event(&mut state);
             self.welcome_added_signals(false);
         }
         if pending != Trigger::Nothing {

@@ -23,6 +23,7 @@ mod completion;
 mod decode;
 mod doorbell;
 mod events;
+mod mailbox;
 mod poll;
 mod table;
 
@@ -32,6 +33,7 @@ pub(super) use self::backlog::{Backlog, Chunk};
 pub(super) use self::completion::Completions;
 pub(super) use self::decode::Decoded;
 use self::doorbell::{CqDoorbell, SpareRegister};
+use self::mailbox::Mailbox;
 pub(super) use self::table::{Flush, Handle, Publish, Queue, Row, Table};
 use super::credits::SignalCredits;
 use crate::counts::tally::Tally;
@@ -69,6 +71,7 @@ pub struct CompletionQueue {
     pub(super) ring: CqRing,
     pub(super) credits: SignalCredits,
     welcomes_added_signals: AtomicBool,
+    mailbox: Mailbox,
     pub(super) has_channel: bool,
     pub(super) has_shortcuts: bool,
     spare: u32,
@@ -116,6 +119,7 @@ impl CompletionQueue {
             ring,
             credits: SignalCredits::new((spare - slack) as u16),
             welcomes_added_signals: AtomicBool::new(has_shortcuts),
+            mailbox: Mailbox::closed(),
             has_channel,
             has_shortcuts,
             spare,

@@ -41,6 +41,10 @@ impl CompletionQueue {
         let (head, has_backlog) = self.ring.head_and_backlog();
         let (mut reader, mut slack_left) = (self.ring.reader(head), state.slack_left);
 
+        if self.mailbox.has_event() {
+            unlikely();
+            slack_left = -1;
+        }
         // The backlog is nearly always empty. If not, its CQEs are older than those in the ring.
         if has_backlog {
             slack_left = -1;
@@ -85,6 +89,9 @@ impl CompletionQueue {
     fn report_head(&self, state: &mut CqState, head: Position, has_backlog: bool) {
         // Posters that look ahead must learn that a slot may change before the NIC can change it.
         self.ring.set_head(head, has_backlog);
+        if self.collect_event(state) {
+            state.doorbell.record(has_backlog);
+        }
         if state.doorbell.arming.awaits_proof() {
             self.look_for_proof_of_firing(state);
         }
