@@ -21,12 +21,14 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicI32;
 
 use super::cpu::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::cpu::atomic::{AtomicUsize, fence};
 use super::cpu::{this_thread, unlikely};
 use super::error::{Error, Refusal};
 use super::membarrier::{self, heavy_fence, light_fence};
+use super::thread::ThreadClock;
 use super::wait::Wait;
 
 /// A byte that is not 0 while no two calls can contend for a lock.
@@ -73,8 +75,11 @@ impl LockMode {
 /// How long to wait for another thread's call, which never ends if that thread was cancelled in it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Patience {
-    /// For a verb that would have to fail. The other thread may only be preempted.
+    /// For a verb that the stock provider would keep waiting too.
     Endless,
+    /// About a second, and then for as long as that thread is alive. For a verb that the stock
+    /// provider would not keep waiting, but whose result would be wrong without the lock.
+    WhileAlive,
     /// About a second, for a verb that can do without the lock.
     Limited,
 }
@@ -117,7 +122,11 @@ pub struct Lock<T> {
     caller: AtomicUsize,
     /// The thread that has seized the lock, if any. A call need only see that this word is 0.
     seizer: AtomicUsize,
-    mode: LockMode,
+    is_uncontended: &'static Flag,
+    has_membarrier: bool,
+    /// The [`ThreadClock`] of `caller`. A thread that has the address of one that has ended may find
+    /// no need to set this, and is then taken to have ended too.
+    caller_clock: AtomicI32,
     value: UnsafeCell<T>,
     /// Written at each use of the value, so that loom reports a race between holders.
     #[cfg(loom)]
@@ -132,7 +141,9 @@ impl<T> Lock<T> {
         Self {
             caller: AtomicUsize::new(0),
             seizer: AtomicUsize::new(0),
-            mode,
+            is_uncontended: mode.is_uncontended,
+            has_membarrier: mode.has_membarrier,
+            caller_clock: AtomicI32::new(libc::CLOCK_THREAD_CPUTIME_ID),
             value: UnsafeCell::new(value),
             #[cfg(loom)]
             uses: loom::cell::Cell::new(()),
@@ -149,7 +160,7 @@ impl<T> Lock<T> {
     /// registers for it.
     #[inline(always)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        let is_plain = self.mode.is_uncontended.load(Relaxed) != 0;
+        let is_plain = self.is_uncontended.load(Relaxed) != 0;
         self.try_mark_busy(this_thread(), is_plain, usize::MAX).then(|| self.guard())
     }
 
@@ -166,7 +177,7 @@ impl<T> Lock<T> {
     /// that has it open.
     pub fn lock_or_seize<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, Stuck> {
         let (mut locked, mut seized);
-        Ok(work(match self.wait_to_enter(Patience::Limited, IfOpen::Seize)? {
+        Ok(work(match self.wait_to_enter(Patience::WhileAlive, IfOpen::Seize)? {
             Entered::Locked => (locked = self.guard::<FREE>(), &mut *locked).1,
             Entered::Seized => (seized = self.guard::<UNSEIZED>(), &mut *seized).1,
         }))
@@ -195,6 +206,13 @@ impl<T> Lock<T> {
         true
     }
 
+    /// The same, where `caller` may name another thread.
+    fn try_take_over(&self, caller: usize) -> bool {
+        let clock = ThreadClock::of_this_thread();
+        self.try_mark_busy(caller, false, THREAD)
+            && (self.caller_clock.store(clock.0, Relaxed), true).1
+    }
+
     #[cold]
     #[inline(never)]
     fn wait_to_enter(&self, patience: Patience, if_open: IfOpen) -> Result<Entered, Stuck> {
@@ -203,7 +221,7 @@ impl<T> Lock<T> {
             let (caller, seizer) = (self.caller.load(Relaxed), self.seizer.load(Relaxed));
             if caller & (BUSY | OPEN) == 0 && seizer & THREAD == 0 {
                 let may_pass = has_queued || waiter.wait.naps() >= NAPS_TO_STAND_BACK;
-                if (may_pass || seizer == 0) && self.try_mark_busy(caller, false, THREAD) {
+                if (may_pass || seizer == 0) && self.try_take_over(caller) {
                     if may_pass {
                         self.seizer.fetch_and(!QUEUED, Relaxed);
                     }
@@ -229,20 +247,17 @@ impl<T> Lock<T> {
     /// If the lock is open, it was opened for the caller. That need not have been on this thread.
     #[inline(always)]
     pub unsafe fn resume(&self) -> Option<Resumed<'_, T>> {
-        let is_in = self.try_mark_busy(this_thread() | OPEN, self.mode.has_membarrier, THREAD);
+        let is_in = self.try_mark_busy(this_thread() | OPEN, self.has_membarrier, THREAD);
         (is_in || self.wait_to_resume()).then(|| self.guard())
     }
 
     #[cold]
     #[inline(never)]
     fn wait_to_resume(&self) -> bool {
-        let mut waiter = Waiter::new(Patience::Limited);
+        let mut waiter = Waiter::new(Patience::Endless);
         loop {
             let (caller, seizer) = (self.caller.load(Relaxed), self.seizer.load(Relaxed));
-            if caller & OPEN != 0
-                && seizer & THREAD == 0
-                && self.try_mark_busy(caller, false, THREAD)
-            {
+            if caller & OPEN != 0 && seizer & THREAD == 0 && self.try_take_over(caller) {
                 return true;
             }
             if caller & OPEN == 0 || waiter.once(self).is_err() {
@@ -287,7 +302,7 @@ impl<T> Lock<T> {
             }
             let mut caller = self.caller.load(Acquire);
             while caller & BUSY != 0 {
-                let outcome = waiter.once_for(&self.caller, caller);
+                let outcome = waiter.once_for_caller(self, caller);
                 outcome.inspect_err(|_| self.unseize())?;
                 caller = self.caller.load(Acquire);
             }
@@ -304,8 +319,8 @@ impl<T> Lock<T> {
 
     /// Whether another thread may have begun a call with a plain store that we do not see yet.
     fn needs_heavy_fence(&self, caller: usize) -> bool {
-        let is_promised = std::ptr::eq(self.mode.is_uncontended, &PROMISED);
-        self.mode.has_membarrier
+        let is_promised = std::ptr::eq(self.is_uncontended, &PROMISED);
+        self.has_membarrier
             && (is_promised || caller & OPEN != 0)
             && ![0, this_thread()].contains(&(caller & THREAD))
     }
@@ -347,9 +362,9 @@ impl Waiter {
         if seizer & THREAD == this_thread() {
             Err(Stuck)
         } else if caller & BUSY != 0 {
-            self.once_for(&lock.caller, caller)
+            self.once_for_caller(lock, caller)
         } else if seizer & THREAD != 0 {
-            self.once_for(&lock.seizer, seizer)
+            self.once_for(&lock.seizer, seizer, || false)
         } else {
             self.naps_when_empty = self.wait.naps();
             self.wait.once();
@@ -357,13 +372,29 @@ impl Waiter {
         }
     }
 
+    fn once_for_caller<T>(&mut self, lock: &Lock<T>, caller: usize) -> Result<(), Stuck> {
+        let has_ended = || ThreadClock(lock.caller_clock.load(Relaxed)).has_ended();
+        self.once_for(&lock.caller, caller, has_ended)
+    }
+
     /// Waits a moment for the `holder` that was seen in `word`.
-    fn once_for(&mut self, word: &AtomicUsize, holder: usize) -> Result<(), Stuck> {
-        let has_waited = self.wait.naps() - self.naps_when_empty >= NAPS_OF_LIMITED_PATIENCE;
+    fn once_for(
+        &mut self,
+        word: &AtomicUsize,
+        holder: usize,
+        has_ended: impl FnOnce() -> bool,
+    ) -> Result<(), Stuck> {
         if holder & THREAD == this_thread() {
             return Err(Stuck);
         }
-        if self.patience == Patience::Limited && (has_waited || holder & OVERDUE != 0) {
+        let has_waited = self.wait.naps() - self.naps_when_empty >= NAPS_OF_LIMITED_PATIENCE
+            || holder & OVERDUE != 0;
+        let gives_up = match self.patience {
+            Patience::Endless => false,
+            Patience::WhileAlive => has_waited && has_ended(),
+            Patience::Limited => has_waited,
+        };
+        if gives_up {
             // If the holder does go on, its unlock wipes the flag.
             let _ = word.compare_exchange(holder, holder | OVERDUE, Relaxed, Relaxed);
             return Err(Stuck);
@@ -506,9 +537,24 @@ mod tests {
         let never_dropped = lock.lock(Endless).unwrap();
         assert!(elsewhere(|| lock.seize(Limited).is_err()));
         assert_ne!(lock.caller.load(Relaxed) & OVERDUE, 0, "the next waiter need not wait");
-        assert!(elsewhere(|| lock.lock_or_seize(|()| ()).is_err()));
+        assert!(elsewhere(|| lock.lock(Limited).is_err()));
         drop(never_dropped);
         assert!(elsewhere(|| lock.lock(Limited).is_ok()));
+    }
+
+    #[test]
+    fn a_poll_gives_up_on_an_overdue_holder_only_if_its_thread_has_ended() {
+        let lock = Lock::new((), LockMode::any_thread());
+        let waits = || Waiter::new(WhileAlive).once(&lock).is_ok();
+        let held = lock.lock(Endless).unwrap();
+        lock.caller.fetch_or(OVERDUE, Relaxed);
+        assert!(elsewhere(waits));
+        drop(held);
+
+        elsewhere(|| std::mem::forget(lock.lock(Endless)));
+        assert!(waits(), "it is not overdue yet");
+        lock.caller.fetch_or(OVERDUE, Relaxed);
+        assert_eq!(lock.lock_or_seize(|()| ()), Err(Stuck));
     }
 
     #[test]

@@ -11,4 +11,5 @@ pub mod log;
 mod membarrier;
 pub mod memlock;
 pub mod per_process;
+mod thread;
 pub mod wait;

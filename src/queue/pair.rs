@@ -23,7 +23,7 @@ use crate::os::cpu::atomic::AtomicU32;
 use crate::os::cpu::atomic::Ordering::Relaxed;
 use crate::os::error::Result;
 use crate::os::heap::Shared;
-use crate::os::lock::Patience::Endless;
+use crate::os::lock::Patience::{Endless, Limited};
 use crate::os::lock::{Lock, LockMode};
 
 /// A QP's rows in its CQs. They come first, as the kernel needs the handle to create the QP.
@@ -192,7 +192,7 @@ impl QueuePair {
         // 2. Give the CQ back its slots for added signals, now that none of them is in use.
         let allowance = self.send.get_mut().idle.allowance;
         if allowance > 0 && has_left {
-            let _ = send.expect_hidden_cqes();
+            let _ = send.expect_hidden_cqes(Limited);
             send.cq.credits.give_back(allowance);
         }
 

@@ -107,8 +107,8 @@ impl CqBinding {
 
     /// As [`remove_queue`](Self::remove_queue), for a queue that the NIC may still write CQEs for.
     pub fn hide_queue(&self) -> Result<()> {
-        close(&self.cq, &mut *self.cq.state.seize(Patience::Limited)?, self.row);
-        sweep(&self.cq, Patience::Limited)
+        close(&self.cq, &mut *self.cq.state.seize(Patience::WhileAlive)?, self.row);
+        sweep(&self.cq, Patience::WhileAlive)
     }
 
     /// Comes before the NIC flushes the queue for a RESET, which the program must not see.
@@ -116,10 +116,10 @@ impl CqBinding {
     /// The program has left no room for that CQE either. So if the queue `has_outstanding` requests,
     /// we make room, and warn the arming.
     pub fn hide_flush(&self, has_outstanding: bool) -> Result<()> {
-        self.change_row(Patience::Limited, |row| row.flush = Flush::Hidden)?;
+        self.change_row(Patience::WhileAlive, |row| row.flush = Flush::Hidden)?;
         if has_outstanding {
-            self.expect_hidden_cqes()?;
-            sweep(&self.cq, Patience::Limited)?;
+            self.expect_hidden_cqes(Patience::WhileAlive)?;
+            sweep(&self.cq, Patience::WhileAlive)?;
         }
         Ok(())
     }
@@ -129,7 +129,7 @@ impl CqBinding {
     pub fn show_flush(&self) -> Result<()> {
         let mut room = None;
         loop {
-            let mut guard = self.cq.state.seize(Patience::Limited)?;
+            let mut guard = self.cq.state.seize(Patience::WhileAlive)?;
             self.cq.report(&mut guard, self.cq.ring.head());
             let CqState { table, backlog, doorbell, .. } = &mut *guard;
             let Some(row) = table.row(self.row) else { return Ok(()) };
@@ -151,8 +151,8 @@ impl CqBinding {
     }
 
     /// Says that an event which the program has yet to read may be for a CQE that it never sees.
-    pub fn expect_hidden_cqes(&self) -> Result<()> {
-        self.cq.expect_hidden_cqes(&mut *self.cq.state.seize(Patience::Limited)?);
+    pub fn expect_hidden_cqes(&self, patience: Patience) -> Result<()> {
+        self.cq.expect_hidden_cqes(&mut *self.cq.state.seize(patience)?);
         Ok(())
     }
 

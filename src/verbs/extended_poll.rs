@@ -80,7 +80,7 @@ extern "C" fn lock_and_start(cq: Object<Cq>) -> c_int {
     if cq.rings.has_grown() && cq.rings.is_empty() {
         return libc::ENOENT;
     }
-    let Ok(mut state) = lock(cq).lock(Patience::Limited) else { return libc::ENOENT };
+    let Ok(mut state) = lock(cq).lock(Patience::WhileAlive) else { return libc::ENOENT };
     // SAFETY: this is the CQ's lock, and no poll is open.
     let status = unsafe { advance(cq, &mut state) };
     if status == 0 {

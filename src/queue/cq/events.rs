@@ -158,7 +158,7 @@ impl CompletionQueue {
     fn wait_for(&self, work: impl FnOnce(&mut CqState)) -> std::result::Result<(), Stuck> {
         match self.has_channel {
             true => self.state.lock_or_seize(work),
-            false => self.state.seize(Patience::Limited).map(|mut state| work(&mut state)),
+            false => self.state.seize(Patience::WhileAlive).map(|mut state| work(&mut state)),
         }
     }
 }
