@@ -126,12 +126,13 @@ impl CqBinding {
 
     /// Undoes [`hide_flush`](Self::hide_flush), when the kernel has refused the RESET. If a poll
     /// met a flush meanwhile, the QP had failed by itself, and the program is owed that flush.
+    ///
+    /// The next poll gets it. The NIC has had its event for that CQE, and raises no other.
     pub fn show_flush(&self) -> Result<()> {
         let mut room = None;
         loop {
             let mut guard = self.cq.state.seize(Patience::WhileAlive)?;
-            self.cq.report(&mut guard, self.cq.ring.head());
-            let CqState { table, backlog, doorbell, .. } = &mut *guard;
+            let CqState { table, backlog, .. } = &mut *guard;
             let Some(row) = table.row(self.row) else { return Ok(()) };
             let Flush::Withheld(end) = row.flush else {
                 row.flush = Flush::Shown;
@@ -140,8 +141,6 @@ impl CqBinding {
             room.take().map(|room| backlog.add_room(room)).transpose()?;
             if backlog.push_back(flush_cqe(row, end), &mut row.backlog).is_some() {
                 row.flush = Flush::Shown;
-                self.cq.ring.set_head(self.cq.ring.head(), true);
-                doorbell.take_back_one(&self.cq.ring);
                 self.cq.report(&mut guard, self.cq.ring.head());
                 return Ok(());
             }

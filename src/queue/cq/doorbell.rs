@@ -79,7 +79,7 @@ impl CqDoorbell {
             return self.whole_slack() - unreported.cast_signed();
         }
         self.arming.report(consumed, ring.slots());
-        self.ring(self.address, consumed, has_backlog);
+        self.ring(consumed, has_backlog);
         self.whole_slack()
     }
 
@@ -94,22 +94,13 @@ impl CqDoorbell {
         let consumed = self.consumed(ring, head, has_backlog);
         self.end_at_arming = ring.end_of_written(head);
         self.arming.arm(trigger, consumed);
-        self.ring(self.address, consumed, has_backlog);
+        self.ring(consumed, has_backlog);
     }
 
     #[inline(always)]
     pub fn count_event(&mut self, ring: &CqRing) {
         let end = self.end_at_arming;
         self.arming.read_event(|| !end.is_at_or_after(ring.head()) || ring.is_written(end));
-    }
-
-    /// For a CQE that was consumed, and has now been put in the backlog after all. This takes the
-    /// NIC's count back by one, which only SET can do, so that an arming fires for it.
-    pub fn take_back_one(&mut self, ring: &CqRing) {
-        let address = Address::new(self.address.0.icid, DbAggCmdSel::SET);
-        let consumed = ring.count(ring.head()).wrapping_sub(1);
-        self.arming.report(consumed, ring.slots());
-        self.ring(address, consumed, true);
     }
 
     /// The count to report. The NIC fires only for a CQE that it believes unconsumed. So while
@@ -125,8 +116,9 @@ impl CqDoorbell {
     }
 
     #[inline(always)]
-    fn ring(&mut self, address: Address, consumed: u32, has_backlog: bool) {
+    fn ring(&mut self, consumed: u32, has_backlog: bool) {
         self.reported = consumed;
+        let address = self.address;
         let record = address.word(consumed, self.arming.to_record(has_backlog));
         self.doorbell.ring_recording(address.word(consumed, self.arming.to_ring()), record);
     }

@@ -119,14 +119,14 @@ impl Drafts {
 
     /// Stages all but the latest draft, which has no data yet, and moves that to the front.
     pub fn make_room(&mut self, target: Option<Target>) {
-        self.stage(target, DRAFTS - 1);
+        self.stage(target.map(Target::by_flags_alone), DRAFTS - 1);
         let [_, second, .., last] = &mut self.drafts;
         (second.wr, self.in_use) = (last.wr, 2);
     }
 
     /// Fails the batch at its latest request, unless an earlier one is refused.
     pub fn fail(&mut self, target: Option<Target>, refusal: Refusal) {
-        self.stage(target, self.in_use.saturating_sub(1));
+        self.stage(target.map(Target::by_flags_alone), self.in_use.saturating_sub(1));
         self.refusal.get_or_insert(refusal);
     }
 
@@ -140,12 +140,15 @@ impl Drafts {
 
     /// Ends any other batch, and posts all of it or nothing.
     pub fn complete(&mut self, mut target: Target) -> Result<(), Refusal> {
+        let is_head_staged = self.staged_from.is_some();
         self.stage(Some(target.again()), self.in_use);
         if let Some(refusal) = self.refusal {
             self.abort(target);
             return Err(refusal);
         }
         if let Some(start) = self.staged_from {
+            // A burst must say what the WQE in the ring says.
+            let target = if is_head_staged { target.by_flags_alone() } else { target };
             post_staged(target.queue, start, link(&mut self.drafts[..1])?, target.inline_all);
         }
         Ok(())
@@ -179,6 +182,12 @@ impl Drafts {
 }
 
 impl Target<'_> {
+    /// For staging before the batch is complete. The program may not have filled its buffers yet, so
+    /// `QEDR_RS_INLINE` must not copy them.
+    fn by_flags_alone(self) -> Self {
+        Self { inline_all: &None, ..self }
+    }
+
     fn again(&mut self) -> Target<'_> {
         Target { queue: self.queue, ..*self }
     }
