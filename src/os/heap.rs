@@ -73,11 +73,11 @@ fn first_item<T, Item>(start: NonNull<Allocation<T, Item>>) -> *mut Item {
 }
 
 impl<T, Item> Shared<T, Item> {
-    /// With items it starts a cache line, so that the value and a few of them take only one.
+    /// It is not aligned to a cache line. `malloc` scatters aligned blocks, and a program that goes
+    /// round thousands of QPs then loses the CPU's prefetching, which makes a post three times slower.
     fn layout(length: u32) -> Option<Layout> {
         let items = Layout::array::<Item>(length as usize).ok()?;
-        let line = if size_of::<Item>() > 0 { 64 } else { 1 };
-        Layout::new::<Allocation<T, Item>>().extend(items).ok()?.0.align_to(line).ok()
+        Some(Layout::new::<Allocation<T, Item>>().extend(items).ok()?.0)
     }
 
     #[inline(always)]

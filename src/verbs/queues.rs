@@ -69,7 +69,7 @@ pub enum Queues {
     Pair(QueuePair),
 }
 
-#[repr(C, align(64))]
+#[repr(C)]
 pub struct Qp {
     pub inline_all: Option<InlineAll>,
     /// Only an extended QP has one.
