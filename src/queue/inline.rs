@@ -13,10 +13,11 @@ pub const WORD_BYTES: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct InlineData<'a> {
-    data: &'a [u8],
-    /// Whole words. One more, which may be partial, follows them if it `has_last`.
+    bytes: usize,
+    /// Whole words.
     body: &'a [[u8; WORD_BYTES]],
-    has_last: bool,
+    /// The word after them, which may be partial. It is a little-endian number, with zeros after the data.
+    last_word: Option<u64>,
     /// The number of words, if that is a constant.
     known_words: Option<usize>,
 }
@@ -25,25 +26,25 @@ impl<'a> InlineData<'a> {
     #[inline(always)]
     pub fn new(data: &'a [u8]) -> Self {
         let (body, rest) = data.as_chunks();
-        Self { data, body, has_last: !rest.is_empty(), known_words: None }
+        let last_word = (!rest.is_empty()).then(|| last_word(data));
+        Self { bytes: data.len(), body, last_word, known_words: None }
     }
 
-    /// Itself, if it has exactly that many words. As a constant, that unrolls every loop over them.
+    /// `None` unless it has exactly that many words. As a constant, that unrolls every loop over them.
     #[inline(always)]
-    pub fn of_words(self, words: usize) -> Option<Self> {
-        let data = self.data;
+    pub fn of_words(data: &'a [u8], words: usize) -> Option<Self> {
         let (body, last) = data.split_at_checked((words - 1) * WORD_BYTES)?;
-        (1..=WORD_BYTES).contains(&last.len()).then_some(Self {
-            data,
+        (1..=WORD_BYTES).contains(&last.len()).then(|| Self {
+            bytes: data.len(),
             body: body.as_chunks().0,
-            has_last: true,
+            last_word: Some(last_word(data)),
             known_words: Some(words),
         })
     }
 
     #[inline(always)]
     pub fn bytes(self) -> usize {
-        self.data.len()
+        self.bytes
     }
 
     #[inline(always)]
@@ -68,22 +69,9 @@ impl<'a> InlineData<'a> {
         self.body
     }
 
-    /// With zeros after the data, as a little-endian number. Overlapping loads take the place of a
-    /// loop over the bytes.
     #[inline(always)]
     pub fn last_word(self) -> Option<u64> {
-        let data = self.has_last.then_some(self.data)?;
-        let bits = 8 * data.len() as u32;
-        Some(if let Some(last) = data.last_chunk() {
-            u64::from_le_bytes(*last).wrapping_shr(bits.wrapping_neg())
-        } else if let (Some(first), Some(last)) = (data.first_chunk(), data.last_chunk()) {
-            let [first, last] = [first, last].map(|half| u64::from(u32::from_le_bytes(*half)));
-            first | last << (bits - 32)
-        } else if let (Some(first), Some(last)) = (data.first_chunk(), data.last()) {
-            u64::from(u16::from_le_bytes(*first)) | u64::from(*last) << (bits - 8)
-        } else {
-            (*data.first()?).into()
-        })
+        self.last_word
     }
 
     /// Writes each word reversed, and zeros to the end of the last element.
@@ -99,5 +87,21 @@ impl<'a> InlineData<'a> {
             (Some(word), last) => [u64::from_le_bytes(*word), last.unwrap_or(0)],
         };
         ring.push(transmute!([low.to_be_bytes(), high.to_be_bytes()]));
+    }
+}
+
+/// The last word of `data`. Overlapping loads take the place of a loop over its bytes.
+#[inline(always)]
+fn last_word(data: &[u8]) -> u64 {
+    let bits = 8 * data.len() as u32;
+    if let Some(last) = data.last_chunk() {
+        u64::from_le_bytes(*last).wrapping_shr(bits.wrapping_neg())
+    } else if let (Some(first), Some(last)) = (data.first_chunk(), data.last_chunk()) {
+        let [first, last] = [first, last].map(|half| u64::from(u32::from_le_bytes(*half)));
+        first | last << (bits - 32)
+    } else if let (Some(first), Some(last)) = (data.first_chunk(), data.last()) {
+        u64::from(u16::from_le_bytes(*first)) | u64::from(*last) << (bits - 8)
+    } else {
+        data.first().map_or(0, |only| u64::from(*only))
     }
 }

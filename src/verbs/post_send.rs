@@ -50,10 +50,12 @@ pub fn post(queue: Locked, wr: &SendWr, bad: BadWr<SendWr>, all: &Option<InlineA
     if wr.next().is_some() {
         return post_list(queue, wr, bad, all);
     }
-    // Only inline data in several SGEs must be joined, which needs a buffer on the stack.
-    match all.is_none() && (!wr.has_flag(IBV_SEND_INLINE) || wr.has_one_sge()) {
-        true => post_one(queue, wr, bad, wr.data(&None, None)),
-        false => join_and_post_one(queue, wr, bad, all),
+    // Only inline data in several SGEs must be joined, which needs a buffer on the stack. The first
+    // two arms are alike on purpose: in each, the compiler knows which kind of data it has.
+    match (all, wr.has_flag(IBV_SEND_INLINE)) {
+        (None, false) => post_one(queue, wr, bad, wr.data(&None, None)),
+        (None, true) if wr.has_one_sge() => post_one(queue, wr, bad, wr.data(&None, None)),
+        _ => join_and_post_one(queue, wr, bad, all),
     }
 }
 
@@ -169,8 +171,8 @@ extern "C" fn post_inline<const OPCODE: ibv_wr_opcode, const WORDS: usize>(
     bad: BadWr<SendWr>,
     data: &[u8],
 ) -> c_int {
-    let data = InlineData::new(data);
-    let data = if WORDS == ANY { Some(data) } else { data.of_words(WORDS) };
+    let data =
+        if WORDS == ANY { Some(InlineData::new(data)) } else { InlineData::of_words(data, WORDS) };
     post_and_unlock(queue, wr, bad, data.filter(|_| wr.opcode() == OPCODE).map(Payload::Inline))
 }
 
