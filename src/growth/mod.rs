@@ -249,6 +249,7 @@ impl GrowingCq {
         }
     }
 
+    #[inline(never)]
     pub fn is_empty(&self) -> bool {
         self.all().all(|ring| ring.queue.is_empty())
     }

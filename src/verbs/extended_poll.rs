@@ -15,8 +15,8 @@ use super::outcome::refused_on_data_path;
 use super::queues::Cq;
 use crate::os::cpu::unlikely;
 use crate::os::error::Refusal;
-use crate::os::lock::{Lock, Patience};
-use crate::queue::cq::CqState;
+use crate::os::lock::Patience;
+use crate::queue::cq::{CompletionQueue, CqState};
 
 /// The completion that an extended poll is at. It belongs to whoever has the poll open.
 #[derive(Default)]
@@ -59,13 +59,13 @@ struct OpenPoll<'a>(Object<'a, Cq>);
 
 /// For a CQ that has grown, the first ring's lock stands for all.
 #[inline(always)]
-fn lock<'a>(cq: Object<'a, Cq>) -> &'a Lock<CqState> {
-    &cq.body().rings.first.queue.state
+fn first_ring<'a>(cq: Object<'a, Cq>) -> &'a CompletionQueue {
+    &cq.body().rings.first.queue
 }
 
 #[inline(always)]
 fn is_surely_empty(cq: Object<Cq>) -> bool {
-    !cq.rings.has_grown() && cq.rings.first.queue.is_empty()
+    !cq.rings.has_grown() && first_ring(cq).is_empty()
 }
 
 extern "C" fn start_poll(cq: Object<Cq>, attributes: Option<&ibv_poll_cq_attr>) -> c_int {
@@ -80,9 +80,10 @@ extern "C" fn lock_and_start(cq: Object<Cq>) -> c_int {
     if cq.rings.has_grown() && cq.rings.is_empty() {
         return libc::ENOENT;
     }
-    let Ok(mut state) = lock(cq).lock(Patience::WhileAlive) else { return libc::ENOENT };
+    let ring = first_ring(cq);
+    let Ok(mut state) = ring.state.lock(Patience::WhileAlive) else { return libc::ENOENT };
     // SAFETY: this is the CQ's lock, and no poll is open.
-    let status = unsafe { advance(cq, &mut state) };
+    let status = unsafe { advance(cq, ring, &mut state) };
     if status == 0 {
         state.keep_open();
     }
@@ -92,27 +93,31 @@ extern "C" fn lock_and_start(cq: Object<Cq>) -> c_int {
 extern "C" fn next_poll(poll: OpenPoll) -> c_int {
     // SAFETY: an open lock is this caller's, and so is the poll.
     unsafe {
-        let Some(mut state) = lock(poll.0).resume() else { return libc::EINVAL };
-        if is_surely_empty(poll.0) { libc::ENOENT } else { advance(poll.0, &mut state) }
+        let ring = first_ring(poll.0);
+        ring.state.resume().map_or(
+            libc::EINVAL,
+            #[inline(always)]
+            |mut state| advance(poll.0, ring, &mut state),
+        )
     }
 }
 
 extern "C" fn end_poll(poll: OpenPoll) {
     // SAFETY: an open lock is this caller's.
-    unsafe { lock(poll.0).close() }
+    unsafe { first_ring(poll.0).state.close() }
 }
 
 /// Makes the next completion the current one.
 ///
 /// # Safety
-/// `state` is from this CQ's [`lock`], and no other caller has a poll open on it.
+/// `ring` is the CQ's first, `state` is from its lock, and no other caller has a poll open on it.
 #[inline(always)]
-unsafe fn advance(cq: Object<Cq>, state: &mut CqState) -> c_int {
+unsafe fn advance(cq: Object<Cq>, ring: &CompletionQueue, state: &mut CqState) -> c_int {
     let (current, header) = (cq.current.0.get(), cq.header());
     // SAFETY: the current completion is the caller's, and a poll writes only whole ones.
     let room = slice::from_mut(unsafe { &mut *current.cast::<MaybeUninit<ibv_wc>>() });
     let taken = match cq.rings.has_grown() {
-        false => cq.rings.first.queue.poll(state, room),
+        false => ring.poll(state, room),
         true => (unlikely(), cq.rings.poll(Some(state), room)).1,
     };
     if taken == 0 {
