@@ -4,34 +4,21 @@
 //! *setter* such as `ibv_wr_set_sge`, and at last `ibv_wr_complete`. That is a *batch*, and it posts
 //! all of its requests or none. The send queue's lock is open from the first call to the last.
 
-mod drafts;
-
-use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 
 use rdma_core_sys::verbs::*;
 
-use self::drafts::{Draft, Drafts, Target};
+use super::drafts::{Draft, Drafts, Target};
 use super::inline_data::bytes;
 use super::object::{Object, set_functions};
 use super::outcome::refused_on_data_path;
 use super::post_send::post;
 use super::queues::Qp;
 use super::work_request::{BadWr, SGE_LIMIT, array};
-use crate::os::error::{self, Refusal};
-use crate::os::heap::try_box;
+use crate::os::error::Refusal;
 use crate::os::lock::{Guard, Patience, Resumed};
 use crate::queue::pair::QueuePair;
 use crate::queue::send::SendQueue;
-
-/// An extended QP's drafts. They belong to whoever has the batch open, so they need no lock.
-pub struct Batch(Box<UnsafeCell<Drafts>>);
-
-impl Batch {
-    pub fn new() -> error::Result<Self> {
-        try_box(UnsafeCell::default()).map(Self)
-    }
-}
 
 /// Gives a QP its `ibv_wr_*` functions.
 pub fn install(qp: &mut ibv_qp_ex) {

@@ -3,7 +3,6 @@
 //! Each of the first two takes one completion, whose fields the program then asks for one by one.
 //! The CQ's lock is open from the first call to the last.
 
-use std::cell::UnsafeCell;
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::slice;
@@ -18,17 +17,13 @@ use crate::os::error::Refusal;
 use crate::os::lock::Patience;
 use crate::queue::cq::{CompletionQueue, CqState};
 
-/// The completion that an extended poll is at. It belongs to whoever has the poll open.
-#[derive(Default)]
-pub struct Current(UnsafeCell<ibv_wc>);
-
 /// Gives a CQ its `ibv_cq_ex` functions.
 pub fn install(cq: &mut ibv_cq_ex) {
     macro_rules! reader {
         ($type:ty, $($field:ident).+) => {{
             extern "C" fn read(poll: OpenPoll) -> $type {
                 // SAFETY: the completion is this caller's, and every field of it is an integer.
-                unsafe { (*poll.0.current.0.get()).$($field).+.into() }
+                unsafe { (*poll.0.current.get()).$($field).+.into() }
             }
             read
         }};
@@ -113,7 +108,7 @@ extern "C" fn end_poll(poll: OpenPoll) {
 /// `ring` is the CQ's first, `state` is from its lock, and no other caller has a poll open on it.
 #[inline(always)]
 unsafe fn advance(cq: Object<Cq>, ring: &CompletionQueue, state: &mut CqState) -> c_int {
-    let (current, header) = (cq.current.0.get(), cq.header());
+    let (current, header) = (cq.current.get(), cq.header());
     // SAFETY: the current completion is the caller's, and a poll writes only whole ones.
     let room = slice::from_mut(unsafe { &mut *current.cast::<MaybeUninit<ibv_wc>>() });
     let taken = match cq.rings.has_grown() {

@@ -12,10 +12,10 @@ use rdma_core_sys::kernel::*;
 use rdma_core_sys::provider::{self, Command, QP_IS_EXTENDED, Response};
 use rdma_core_sys::verbs::*;
 
-use super::batch::Batch;
 use super::context::{Context, OpenContext};
 use super::cq::ring_header;
 use super::domain::{Pd, Xrcd};
+use super::drafts::Batch;
 use super::inline_data::InlineAll;
 use super::object::{Blank, Object};
 use super::outcome::{NULL_ARGUMENT, UNKNOWN_MASK, created, only_known};

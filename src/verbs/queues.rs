@@ -1,22 +1,23 @@
 //! The bodies of the objects that the data path takes.
 
-use crate::os::lock::Lock;
+use std::cell::UnsafeCell;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rdma_core_sys::provider;
-use rdma_core_sys::verbs::{ibv_comp_channel, ibv_cq, ibv_cq_ex, ibv_qp, ibv_qp_cap, ibv_srq};
+use rdma_core_sys::verbs::{
+    ibv_comp_channel, ibv_cq, ibv_cq_ex, ibv_qp, ibv_qp_cap, ibv_srq, ibv_wc,
+};
 
-use super::batch::Batch;
 use super::domain::Domain;
-use super::extended_poll::Current;
+use super::drafts::Batch;
 use super::inline_data::InlineAll;
 use super::object::Body;
 use super::qp_state::QpState;
 use crate::growth::{GrowingCq, Reservation};
 use crate::os::error::Refusal;
 use crate::os::heap::Shared;
-use crate::os::lock::LockMode;
+use crate::os::lock::{Lock, LockMode};
 use crate::os::memlock::MemlockShare;
 use crate::queue::pair::QueuePair;
 use crate::queue::request::refuse;
@@ -34,7 +35,8 @@ pub struct RingSettings {
 #[repr(C)]
 pub struct Cq {
     pub rings: GrowingCq,
-    pub(super) current: Current,
+    /// The completion that an extended poll is at. It belongs to whoever has the poll open.
+    pub(super) current: UnsafeCell<ibv_wc>,
     pub(super) settings: RingSettings,
     /// The locked memory of the rings' spare slots.
     pub(super) spare_memory: MemlockShare,
@@ -46,7 +48,7 @@ impl Cq {
     pub fn new(rings: GrowingCq, settings: RingSettings, domain: Option<Shared<Domain>>) -> Self {
         Self {
             rings,
-            current: Current::default(),
+            current: UnsafeCell::default(),
             settings,
             spare_memory: MemlockShare::default(),
             _domain: domain,

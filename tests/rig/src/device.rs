@@ -415,7 +415,7 @@ impl Qp {
         let mut blank = Blank::<queues::Qp>::new().unwrap();
         batch::install(&mut blank.header().public);
         let object = Owned(blank.finish(queues::Qp {
-            batch: Some(batch::Batch::new().unwrap()),
+            batch: Some(drafts::Batch::new().unwrap()),
             reservations: [Some(in_send_cq), in_receive_cq],
             ..queues::Qp::new(queues::Queues::Pair(pair.unwrap()), QpState::Iwarp)
         }));

@@ -3,21 +3,32 @@
 //! Each arrives in pieces, over several calls. So it is first *drafted*, as the `ibv_send_wr` that
 //! `ibv_post_send` would have been given. From there on it takes that verb's way to the ring.
 
+use std::cell::UnsafeCell;
 use std::ptr::null_mut;
 
 use qedr_hsi::MAX_SGES;
 use rdma_core_sys::verbs::*;
 
-use crate::os::error::Refusal;
+use super::inline_data::{Buffer, InlineAll, gather};
+use super::send_list::{post_staged, stage_list};
+use super::work_request::{SendWr, takes_inline_data};
+use crate::os::error::{self, Refusal};
+use crate::os::heap::try_box;
 use crate::queue::list::ListStart;
 use crate::queue::request::refuse;
 use crate::queue::send::SendQueue;
-use crate::verbs::inline_data::{Buffer, InlineAll, gather};
-use crate::verbs::post_send::{post_staged, stage_list};
-use crate::verbs::work_request::{SendWr, takes_inline_data};
 
 /// A longer batch is staged in the ring, a part at a time.
 const DRAFTS: usize = 10;
+
+/// An extended QP's drafts. They belong to whoever has the batch open, so they need no lock.
+pub struct Batch(pub(super) Box<UnsafeCell<Drafts>>);
+
+impl Batch {
+    pub fn new() -> error::Result<Self> {
+        try_box(UnsafeCell::default()).map(Self)
+    }
+}
 
 /// A request with its own copy of the SGEs or the data, as the program may reuse its own at once.
 #[repr(C)]
