@@ -16,8 +16,11 @@ impl ThreadClock {
     }
 
     pub fn has_ended(self) -> bool {
-        // SAFETY: the kernel checks the clock, and writes only the time.
-        let result = unsafe { libc::clock_gettime(self.0, MaybeUninit::uninit().as_mut_ptr()) };
-        result != 0 && std::io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL)
+        // `io::Error` has a destructor that may unwind, for which every poll would then need code.
+        // SAFETY: the kernel checks the clock and writes only the time. Each thread has its own errno.
+        unsafe {
+            libc::clock_gettime(self.0, MaybeUninit::uninit().as_mut_ptr()) != 0
+                && *libc::__errno_location() == libc::EINVAL
+        }
     }
 }

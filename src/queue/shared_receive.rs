@@ -127,3 +127,24 @@ impl SharedReceiveQueue {
         }
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_srq_fills_and_empties_across_the_wrap_of_its_counts() {
+        let mut srq = SharedReceiveQueue::new(4, LockMode::any_thread()).unwrap();
+        let (poster, start) = (srq.poster.get_mut(), u32::MAX - 5);
+        (poster.receives, poster.elements, poster.full_at) = (start, u32::MAX - 2, start);
+        srq.ledger.free(start, true);
+        for round in 1..=3 {
+            let staged = (0..9).take_while(|_| poster.stage(0, &[ibv_sge::default()]).is_ok());
+            assert_eq!(staged.count(), 4);
+            poster.post_staged();
+            let counts = (poster.receives, poster.elements);
+            assert_eq!(counts, (start.wrapping_add(4 * round), 8 * round - 3));
+            srq.ledger.free_up_to(9, true);
+        }
+    }
+}

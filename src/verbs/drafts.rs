@@ -13,20 +13,22 @@ use super::inline_data::{Buffer, InlineAll, gather};
 use super::send_list::{post_staged, stage_list};
 use super::work_request::{SendWr, takes_inline_data};
 use crate::os::error::{self, Refusal};
-use crate::os::heap::try_box;
 use crate::queue::list::ListStart;
 use crate::queue::request::refuse;
 use crate::queue::send::SendQueue;
 
 /// A longer batch is staged in the ring, a part at a time.
-const DRAFTS: usize = 10;
+const USUAL_DRAFTS: usize = 10;
 
 /// An extended QP's drafts. They belong to whoever has the batch open, so they need no lock.
-pub struct Batch(pub(super) Box<UnsafeCell<Drafts>>);
+pub struct Batch(pub(super) UnsafeCell<Drafts>);
 
 impl Batch {
-    pub fn new() -> error::Result<Self> {
-        try_box(UnsafeCell::default()).map(Self)
+    /// With `QEDR_RS_INLINE`, to stage a request is to read its buffer, which the program need not fill
+    /// until it completes the batch. So there are then drafts for any batch that the queue can hold.
+    pub fn new(depth: u16, inlines_all: bool) -> error::Result<Self> {
+        let count = if inlines_all { USUAL_DRAFTS + usize::from(depth) } else { USUAL_DRAFTS };
+        Drafts::new(count).map(UnsafeCell::new).map(Self)
     }
 }
 
@@ -81,20 +83,20 @@ pub struct Drafts {
     refusal: Option<Refusal>,
     /// Set once some requests are in the ring. The first draft stays, as it may get a burst.
     staged_from: Option<ListStart>,
-    drafts: [Draft; DRAFTS],
-}
-
-impl Default for Drafts {
-    fn default() -> Self {
-        let blank = |_| {
-            let (sges, wr) = Default::default();
-            Draft { sges, resets: 0, wr, data: Buffer::uninit() }
-        };
-        Self { in_use: 0, refusal: None, staged_from: None, drafts: std::array::from_fn(blank) }
-    }
+    drafts: Vec<Draft>,
 }
 
 impl Drafts {
+    fn new(count: usize) -> error::Result<Self> {
+        let mut drafts = Vec::new();
+        drafts.try_reserve_exact(count)?;
+        drafts.resize_with(count, || {
+            let (sges, wr) = Default::default();
+            Draft { sges, resets: 0, wr, data: Buffer::uninit() }
+        });
+        Ok(Self { in_use: 0, refusal: None, staged_from: None, drafts })
+    }
+
     #[inline(always)]
     pub fn start(&mut self) {
         (self.in_use, self.refusal, self.staged_from) = (0, None, None);
@@ -119,7 +121,7 @@ impl Drafts {
 
     #[inline(always)]
     pub fn is_full(&self) -> bool {
-        self.in_use >= DRAFTS
+        self.in_use >= self.drafts.len()
     }
 
     /// The request that was added last.
@@ -130,45 +132,53 @@ impl Drafts {
 
     /// Stages all but the latest draft, which has no data yet, and moves that to the front.
     pub fn make_room(&mut self, target: Option<Target>) {
-        self.stage(target.map(Target::by_flags_alone), DRAFTS - 1);
-        let [_, second, .., last] = &mut self.drafts;
-        (second.wr, self.in_use) = (last.wr, 2);
+        self.stage(target, self.drafts.len() - 1);
+        if let [_, second, .., last] = &mut self.drafts[..] {
+            (second.wr, self.in_use) = (last.wr, 2);
+        }
     }
 
     /// Fails the batch at its latest request, unless an earlier one is refused.
     pub fn fail(&mut self, target: Option<Target>, refusal: Refusal) {
-        self.stage(target.map(Target::by_flags_alone), self.in_use.saturating_sub(1));
+        self.stage(target, self.in_use.saturating_sub(1));
         self.refusal.get_or_insert(refusal);
     }
 
     /// The batch's request, if it has just one. That is then posted as any lone request is.
     #[inline(always)]
     pub fn lone_request(&mut self, resets: u32) -> Option<&SendWr> {
-        let [first, ..] = &self.drafts;
-        let is_lone = self.in_use == 1 && self.refusal.is_none() && first.resets == resets;
-        is_lone.then(|| link(&mut self.drafts[..1]).ok()).flatten()
+        let is_lone = self.in_use == 1 && self.refusal.is_none() && self.is_current(resets);
+        is_lone.then(|| self.head().ok()).flatten()
+    }
+
+    /// Whether the QP has not been reset since the first request was drafted.
+    #[inline(always)]
+    fn is_current(&self, resets: u32) -> bool {
+        self.drafts.first().is_some_and(|first| first.resets == resets)
+    }
+
+    /// The first request, as a list of one.
+    #[inline(always)]
+    fn head(&mut self) -> Result<&SendWr, Refusal> {
+        link(self.drafts.get_mut(..1).unwrap_or_default())
     }
 
     /// Ends any other batch, and posts all of it or nothing.
     pub fn complete(&mut self, mut target: Target) -> Result<(), Refusal> {
-        let is_head_staged = self.staged_from.is_some();
         self.stage(Some(target.again()), self.in_use);
         if let Some(refusal) = self.refusal {
             self.abort(target);
             return Err(refusal);
         }
         if let Some(start) = self.staged_from {
-            // A burst must say what the WQE in the ring says.
-            let target = if is_head_staged { target.by_flags_alone() } else { target };
-            post_staged(target.queue, start, link(&mut self.drafts[..1])?, target.inline_all);
+            post_staged(target.queue, start, self.head()?, target.inline_all);
         }
         Ok(())
     }
 
     /// Takes what was staged out of the ring, unless a RESET has made the queue forget it.
     pub fn abort(&mut self, target: Target) {
-        let [first, ..] = &self.drafts;
-        if let Some(start) = self.staged_from.take().filter(|_| first.resets == target.resets) {
+        if let Some(start) = self.staged_from.take().filter(|_| self.is_current(target.resets)) {
             target.queue.abandon_list(start);
         }
     }
@@ -176,10 +186,10 @@ impl Drafts {
     /// Stages the drafts before `end` that are not in the ring yet. There is no `target` if the
     /// program has no batch open.
     fn stage(&mut self, target: Option<Target>, end: usize) {
-        let ([first, ..], None, 1..) = (&self.drafts, self.refusal, end) else { return };
+        let (None, 1..) = (self.refusal, end) else { return };
         let Some(mut target) = target else { return self.refusal = Some(Refusal::OutOfOrder) };
         // The requests were meant for a connection that is gone, and must never reach a new peer.
-        if first.resets != target.resets {
+        if !self.is_current(target.resets) {
             return self.refusal = Some(Refusal::WrongState);
         }
         let unstaged = self.drafts.get_mut(usize::from(self.staged_from.is_some())..end);
@@ -193,12 +203,6 @@ impl Drafts {
 }
 
 impl Target<'_> {
-    /// For staging before the batch is complete. The program may not have filled its buffers yet, so
-    /// `QEDR_RS_INLINE` must not copy them.
-    fn by_flags_alone(self) -> Self {
-        Self { inline_all: &None, ..self }
-    }
-
     fn again(&mut self) -> Target<'_> {
         Target { queue: self.queue, ..*self }
     }
@@ -238,7 +242,7 @@ mod tests {
                 inline_all: &None,
             })
         }
-        let mut drafts = Drafts::default();
+        let mut drafts = Drafts::new(USUAL_DRAFTS).unwrap();
         for id in ids {
             drafts.add(IBV_WR_SEND, id, IBV_SEND_SIGNALED, qp.pair.resets());
             if drafts.is_full() {

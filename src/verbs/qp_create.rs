@@ -309,7 +309,9 @@ impl Plan<'_> {
             (None, Some(srq)) => ReceiveSource::Srq(&srq.body().queue),
             (None, None) => ReceiveSource::None,
         };
-        let batch = is_extended.then(Batch::new).transpose()?;
+        let batch = is_extended
+            .then(|| Batch::new(capacity.max_send_wr as u16, context.inlines_all))
+            .transpose()?;
         let pair = QueuePair::new(self.bindings, qp_num, send, source, domain.lock_mode())?;
         if context.iwarp {
             // We cannot follow an iWARP QP's state, so its queues are always open.

@@ -188,3 +188,20 @@ fn a_region_with_an_iova_of_its_own_turns_it_off_for_its_context_alone() {
         }
     });
 }
+
+#[test]
+fn a_batch_reads_no_buffer_before_it_is_completed() {
+    const WRITES: usize = 30;
+    inlining().test(|| {
+        let pair = Pair::with(Setup::modern());
+        let Pair { a, b, .. } = &pair;
+        let mut batch = a.qp.start_batch().unwrap();
+        for at in 0..WRITES {
+            batch.push(&SendWr::new(1, Op::Write(b.memory.remote(at)), [a.memory.sge(at, 1)]));
+        }
+        a.memory.write(0, &[0xa5; WRITES]);
+        batch.complete().unwrap();
+        take(&a.send_cq, WRITES);
+        assert_eq!(b.memory.read(0, WRITES), [0xa5; WRITES]);
+    });
+}

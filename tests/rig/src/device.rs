@@ -22,7 +22,7 @@ use qedr_rs::queue::send::{DpmLimits, SendCaps, SendSetup};
 use qedr_rs::queue::shared_receive::SharedReceiveQueue;
 use qedr_rs::verbs::object::{Blank, Body, Object};
 use qedr_rs::verbs::qp_state::QpState;
-use qedr_rs::verbs::{batch, extended_poll, object, queues};
+use qedr_rs::verbs::{batch, drafts, extended_poll, object, queues};
 use rdma_core_sys::verbs::*;
 
 pub const EDPM_LIMIT: u16 = 256;
@@ -415,7 +415,7 @@ impl Qp {
         let mut blank = Blank::<queues::Qp>::new().unwrap();
         batch::install(&mut blank.header().public);
         let object = Owned(blank.finish(queues::Qp {
-            batch: Some(drafts::Batch::new().unwrap()),
+            batch: Some(drafts::Batch::new(0, false).unwrap()),
             reservations: [Some(in_send_cq), in_receive_cq],
             ..queues::Qp::new(queues::Queues::Pair(pair.unwrap()), QpState::Iwarp)
         }));

@@ -26,6 +26,9 @@ pub struct Arming {
     was_armed_by_kernel: bool,
     /// The provider may arm once more, if the event that the program reads finds the CQ empty.
     may_arm_again: bool,
+    /// How many CQEs had been polled when the last event was read. As on the stock provider, the
+    /// record may keep a spent arming until another is polled.
+    polled_at_event: Option<u32>,
 }
 
 impl Arming {
@@ -72,9 +75,9 @@ impl Arming {
     }
 
     /// False if there is none.
-    pub fn read_event(&mut self) -> bool {
+    pub fn read_event(&mut self, polled: u32) -> bool {
         let Some(unread) = self.unread.checked_sub(1) else { return false };
-        self.may_arm_again = self.repeated != 0;
+        (self.may_arm_again, self.polled_at_event) = (self.repeated != 0, Some(polled));
         (self.unread, self.repeated, self.is_sleeper) = (unread, 0, true);
         true
     }
@@ -87,12 +90,13 @@ impl Arming {
         (self.held, self.is_dropping) = (self.held.max(recorded), false);
     }
 
-    pub fn check_record(&mut self, recorded: u8) {
+    pub fn check_record(&mut self, recorded: u8, polled: u32) {
         self.may_arm_again = false;
         // An event that the kernel's replay caused cannot be told from the program's own.
         let is_safe = self.held.max(recorded) >= self.owed || self.was_armed_by_kernel;
         assert!(is_safe, "a wake-up would be lost");
         let is_over = self.owed == 0 && self.unread == 0 && !self.has_spare_events;
-        assert!(!is_over || recorded == 0, "the record kept a spent arming");
+        let may_lag = self.polled_at_event == Some(polled);
+        assert!(!is_over || may_lag || recorded == 0, "the record kept a spent arming");
     }
 }

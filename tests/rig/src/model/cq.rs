@@ -57,6 +57,11 @@ impl ModelCq {
         self.real.depth().saturating_sub(used as u32)
     }
 
+    /// How many CQEs come before the oldest that waits.
+    fn polled(&self) -> u32 {
+        self.waiting.front().map_or(self.produced, |oldest| oldest.position)
+    }
+
     pub fn write(&mut self, cqe: Cqe, is_extra: bool) {
         assert!(self.produced - self.reported < self.real.slots() - 1, "the CQ overran");
         if self.arming.is_dropping && self.produced - self.heard >= self.real.slots() - 1 {
@@ -95,7 +100,7 @@ impl ModelCq {
 
     /// Reads an event, if there is one.
     pub fn event(&mut self) {
-        if self.arming.read_event() {
+        if self.arming.read_event(self.polled()) {
             self.real.event();
             let is_armed_again = self.real.bell.register.all()[2] != 0;
             assert!(!is_armed_again || self.real.object.body().rings.is_empty());
@@ -143,8 +148,8 @@ impl ModelCq {
         self.hear_doorbell();
         let room = self.real.slots() - 1 - (self.produced - self.reported);
         assert!(room >= self.promised_room() + owed, "the NIC knows of room for only {room} CQEs");
-        self.arming.check_record(self.real.bell.record.all()[2]);
-        let polled = self.waiting.front().map_or(self.produced, |oldest| oldest.position);
+        let polled = self.polled();
+        self.arming.check_record(self.real.bell.record.all()[2], polled);
         assert!(self.reported >= polled || !self.stock_doorbells, "stock rings after each poll");
     }
 }
