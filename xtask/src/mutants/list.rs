@@ -7,6 +7,7 @@ pub enum Suite {
     /// The corpus of the `sequence` fuzzer.
     Fuzzer,
     Loom,
+    /// The fences in the release build's machine code, and its `membarrier` calls.
     Fences,
 }
 
@@ -24,100 +25,78 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         bug: "a batch outlives a RESET that races it",
         suites: &[Loom],
-        edits: &[["src/queue/pair.rs", "poster.lose_batch();", ""]],
+        edits: &[["src/queue/pair.rs", "self.resets().wrapping_add(1)", "self.resets()"]],
     },
     Mutant {
         bug: "a batch goes on while a RESET that races it has the queue",
         suites: &[Loom],
-        edits: &[[
-            "src/os/lock.rs",
-            "self.control.load(Acquire) != 0",
-            "self.control.load(Acquire) & NO_MEMBARRIER != 0",
-        ]],
+        edits: &[["src/os/lock.rs", "self.has_membarrier, THREAD)", "self.has_membarrier, 0)"]],
     },
     Mutant {
         bug: "an XRC SRQ gets the CQEs of one whose destruction races it for the id",
         suites: &[Loom],
-        edits: &[[
-            "src/queue/cq/binding.rs",
-            "binding.has_stale_cqes = close(cq, &mut state, binding.index).is_some();",
-            "",
-        ]],
+        edits: &[["src/queue/teardown.rs", "sweep(cq, Patience::Endless)?;", ""]],
     },
     Mutant {
         bug: "an XRC SRQ loses its row to one whose destruction races it for the id",
         suites: &[Loom],
         edits: &[[
-            "src/queue/cq/binding.rs",
-            "QueueIndex::XrcSrq(id) => is_own(id)",
-            "QueueIndex::XrcSrq(id) => is_own(id) || true",
+            "src/queue/teardown.rs",
+            "close(&self.cq, &mut state, self.row);",
+            "let id = row.handle.0 as u16;\nlet number = state.table.xrc_row(id).unwrap_or(self.row);\nclose(&self.cq, &mut state, number);",
         ]],
     },
     Mutant {
         bug: "an SRQ loses room when a QP's destruction races a poll",
         suites: &[Loom],
-        edits: &[["src/queue/cq/binding.rs", "row.queue = Queue::LeavingSrq(srq.clone());", ""]],
+        edits: &[["src/queue/teardown.rs", "Queue::LeavingSrq(ledger.clone())", "Queue::Gone"]],
     },
     Mutant {
-        bug: "a poll that races an arming has no fence before it counts the older requests",
-        suites: &[Loom],
-        // Either of the two is enough, as each doorbell has fences of its own.
-        edits: &[
-            ["src/queue/cq/slow_poll.rs", "fence(SeqCst);", ""],
-            [
-                "src/queue/cq/state.rs",
-                "self.arming.load(Acquire)",
-                "self.arming.load(std::sync::atomic::Ordering::Relaxed)",
-            ],
-        ],
+        bug: "a poll that follows an arming has no fence before it counts the older requests",
+        suites: &[Fences],
+        edits: &[["src/queue/cq/poll.rs", "fence(SeqCst);", ""]],
     },
     Mutant {
         bug: "a poster that races a poll takes no second look at the head",
         suites: &[Loom],
-        edits: &[["src/queue/cq/look_ahead.rs", "return ring.head() <= position;", "return true;"]],
-    },
-    Mutant {
-        bug: "evidence of an earlier arming spends a later one that races it",
-        suites: &[Loom],
-        edits: &[["src/queue/cq/arming.rs", "if self.status() == status {", "{"]],
+        edits: &[["src/queue/idle.rs", "position.is_at_or_after(ring.head())", "true"]],
     },
     Mutant {
         bug: "a request from before an arming is evidence, if it followed an earlier one",
         suites: &[Loom],
-        edits: &[[
-            "src/queue/cq/slow_poll.rs",
-            "row.witness.0 != arming",
-            "row.witness.0 == Status::default()",
-        ]],
+        edits: &[["src/queue/cq/poll.rs", "seen_arming != arming.serial", "seen_arming == 0"]],
     },
     Mutant {
         bug: "an arming or a control verb takes a CQ from a poll with no fence",
         suites: &[Loom],
-        edits: &[[
-            "src/os/lock.rs",
-            "fence(SeqCst);\n        let mut is_fenced",
-            "let mut is_fenced",
-        ]],
+        edits: &[["src/os/lock.rs", "fence(SeqCst)", ""]],
+    },
+    Mutant {
+        bug: "a lock is seized from plain stores with no fence",
+        suites: &[Loom],
+        edits: &[["src/os/lock.rs", "heavy_fence()", ""]],
+    },
+    Mutant {
+        bug: "a lock is seized from plain stores with a fence on one CPU alone",
+        suites: &[Fences],
+        edits: &[["src/os/lock.rs", "heavy_fence()", "fence(SeqCst)"]],
     },
     Mutant {
         bug: "a slot is given back before the NIC knows that the CQ has room",
         suites: &[Loom],
-        edits: &[
-            ["src/queue/cq/slow_poll.rs", "self.state.report(self.cq);", ""],
-            [
-                "src/queue/cq/slow_poll.rs",
-                "(false, row.next_withheld);\n        }",
-                "(false, row.next_withheld);\n}\nself.state.report(self.cq);",
-            ],
-        ],
+        edits: &[[
+            "src/queue/cq/poll.rs",
+            "state.slack_left = state.doorbell.report(",
+            "state.table.publish_progress();\nstate.slack_left = state.doorbell.report(",
+        ]],
     },
     Mutant {
         bug: "a refused QP takes its CQ's lock, as a poll would",
         suites: &[Loom],
         edits: &[[
-            "src/queue/cq/binding.rs",
-            "seize().table.take_index()",
-            "lock().table.take_index()",
+            "src/queue/teardown.rs",
+            "seize(Patience::Endless)?.table.take_row",
+            "lock(Patience::Endless)?.table.take_row",
         ]],
     },
     Mutant {
@@ -126,66 +105,82 @@ pub const MUTANTS: &[Mutant] = &[
         edits: &[
             [
                 "src/queue/cq/doorbell.rs",
-                "self.ring(consumed, has_backlog);\n    }\n\n    pub fn read_event",
-                "}\npub fn read_event",
+                "arm(trigger, consumed);",
+                "arm(trigger, consumed);\nself.reported = consumed;\nreturn;",
             ],
             [
                 "src/queue/cq/doorbell.rs",
-                "    fn ring(",
-                "pub fn tell(&mut self) { self.ring(self.reported, false) }\nfn ring(",
+                "pub fn spare_register",
+                "pub fn tell(&mut self) { self.ring(self.reported, false) }\npub fn spare_register",
             ],
             [
-                "src/queue/cq/doorbell.rs",
-                "self.arming.arm(",
-                "self.reported = consumed;\nself.arming.arm(",
-            ],
-            [
-                "src/queue/cq/mod.rs",
-                "doorbell.arm(&cq.ring, solicited_only));",
-                "doorbell.arm(&cq.ring, solicited_only));\ncq.with_doorbell(CqDoorbell::tell);",
+                "src/queue/cq/events.rs",
+                "if armed.is_err()",
+                "_ = self.lock_from_any_thread(|state| state.doorbell.tell());\nif armed.is_err()",
             ],
         ],
+    },
+    Mutant {
+        bug: "a poll ignores an event in the mailbox",
+        suites: &[Loom],
+        edits: &[["src/queue/cq/poll.rs", "mailbox.has_event()", "mailbox.has_event() && false"]],
+    },
+    Mutant {
+        bug: "an arming ignores an event in the mailbox",
+        suites: &[Loom],
+        edits: &[[
+            "src/queue/cq/events.rs",
+            "move |state| {\n                self.collect_event(state);",
+            "move |state| {",
+        ]],
+    },
+    Mutant {
+        bug: "the mailbox is left open when a CQ gets hidden CQEs",
+        suites: &[Loom],
+        edits: &[["src/queue/cq/events.rs", "self.mailbox.empty(false);", ""]],
+    },
+    Mutant {
+        bug: "an event opens the mailbox of a CQ that has hidden CQEs",
+        suites: &[Loom],
+        edits: &[["src/queue/cq/events.rs", "!state.doorbell.arming.has_hidden_cqes", "true"]],
     },
     Mutant {
         bug: "a burst follows a send that no CQE has shown finished",
         suites: &[Model],
         edits: &[[
-            "src/queue/send.rs",
-            "if hw_cons == count {",
-            "if hw_cons == count || hw_cons == self.last_signaled.get() {",
+            "src/queue/idle.rs",
+            "finished == tail",
+            "finished == tail || finished == last_signal",
         ]],
     },
     Mutant {
         bug: "a signal is added while the CQ is armed",
         suites: &[Model],
-        edits: &[["src/queue/cq/arming.rs", "self.is_sleeper || is_held", "self.is_sleeper"]],
+        edits: &[[
+            "src/queue/cq/events.rs",
+            "self.welcome_added_signals(false);\n        match",
+            "match",
+        ]],
     },
     Mutant {
         bug: "an earlier arming's event ends a later arming",
         suites: &[Model],
-        edits: &[[
-            "src/queue/cq/arming.rs",
-            "self.unanswered == 0 && written != self.written_at",
-            "true",
-        ]],
+        edits: &[["src/queue/arming.rs", "self.possible_events == 0 && has_new_cqe()", "true"]],
     },
     Mutant {
         bug: "a solicited-only arming takes a wider one out of the recovery record",
         suites: &[Model],
-        edits: &[["src/queue/cq/arming.rs", "if !self.widest.arm() {", "{"]],
+        edits: &[["src/queue/arming.rs", "self.widest.max(trigger)", "trigger"]],
     },
     Mutant {
         bug: "a signal is added with no spare slot for it",
         suites: &[Loom],
-        edits: &[
-            ["src/queue/cq/look_ahead.rs", "0 => return Some(false),", ""],
-            ["src/queue/cq/look_ahead.rs", " || !cq.credits.has_free()", ""],
-        ],
+        edits: &[["src/queue/idle.rs", "grant > 0", "true"]],
     },
     Mutant {
         bug: "an LDPM word is not reversed",
         suites: &[Model],
-        edits: &[["src/queue/wqe.rs", "high.swap_bytes()", "high"]],
+        edits: &[["src/queue/burst.rs", "high.swap_bytes()", "high"]],
     },
     Mutant {
         bug: "a received immediate is not swapped",
@@ -200,7 +195,7 @@ pub const MUTANTS: &[Mutant] = &[
         bug: "the vector shuffle reverses the whole element",
         suites: &[Model],
         edits: &[[
-            "src/hw/shuffle.rs",
+            "src/hw/reverse.rs",
             "[7, 6, 5, 4, 3, 2, 1, 0, 15, 14, 13, 12, 11, 10, 9, 8]",
             "[15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0]",
         ]],
@@ -209,15 +204,15 @@ pub const MUTANTS: &[Mutant] = &[
         bug: "a ring wraps one element early",
         suites: &[Model],
         edits: &[[
-            "src/hw/ring.rs",
-            "end: start.addr() + pages.bytes()",
-            "end: start.addr() + pages.bytes() - ELEMENT_BYTES",
+            "src/hw/work_ring.rs",
+            "start.addr() + pages.bytes()",
+            "start.addr() + pages.bytes() - ELEMENT_BYTES",
         ]],
     },
     Mutant {
         bug: "the toggle does not flip at the end of a CQ",
         suites: &[Model],
-        edits: &[["src/hw/cq_ring.rs", "self.bytes as u64) ^ TOGGLE)", "self.bytes as u64))"]],
+        edits: &[["src/hw/cq_ring.rs", "self.lap.wrapping_add(1)", "self.lap"]],
     },
     Mutant {
         bug: "a handle's generation is not checked",
@@ -225,13 +220,13 @@ pub const MUTANTS: &[Mutant] = &[
         edits: &[
             [
                 "src/queue/cq/table.rs",
-                "|row| row.handle == handle",
-                "|row| row.handle.0 as u32 == handle.0 as u32",
+                "row).filter(|row| row.handle == name.handle",
+                "row).filter(|row| row.handle.0 as u32 == name.handle.0 as u32",
             ],
             [
                 "src/queue/cq/table.rs",
-                "is_xrc || row.handle == handle",
-                "is_xrc || row.handle.0 as u32 == handle.0 as u32",
+                "row.handle == name.handle",
+                "row.handle.0 as u32 == name.handle.0 as u32",
             ],
         ],
     },
@@ -240,50 +235,38 @@ pub const MUTANTS: &[Mutant] = &[
         suites: &[Model],
         edits: &[[
             "src/queue/ledger.rs",
-            "count.wrapping_sub(1).wrapping_sub(start) < end.wrapping_sub(start)",
-            "start < count && count <= end",
+            "self.previous().since(start) < end.since(start)",
+            "start.get() < self.get() && self.get() <= end.get()",
         ]],
     },
     Mutant {
         bug: "a queue admits one request too many",
         suites: &[Model, Fuzzer],
-        edits: &[[
-            "src/queue/ledger.rs",
-            "outstanding >= admits",
-            "outstanding > admits || admits == 0",
-        ]],
+        edits: &[["src/queue/ledger.rs", ">= limit", "> limit || limit == 0"]],
     },
     Mutant {
         bug: "a CQ doorbell is deferred past the slack",
         suites: &[Model],
-        edits: &[["src/queue/cq/doorbell.rs", ">= slack.max(1)", "> 2 * slack"]],
+        edits: &[["src/queue/cq/doorbell.rs", "slack.max(1)", "2 * slack + 1"]],
     },
     Mutant {
         bug: "a reset keeps prev_wqe_size",
         suites: &[Model],
         edits: &[[
             "src/queue/send.rs",
-            "self.go_back_to(Mark::default());",
-            "self.go_back_to(Mark { tail: Tail { last_size: self.tail.last_size, ..Tail::default() }, ring_offset: 0 });",
+            "(Tail::default(), 0)",
+            "(Tail { last_size: self.tail.last_size, ..Tail::default() }, 0)",
         ]],
     },
     Mutant {
         bug: "a burst leaves the recovery record stale",
         suites: &[Model],
-        edits: &[[
-            "src/hw/doorbell.rs",
-            "still to come.\n        self.record(word);",
-            "still to come.",
-        ]],
+        edits: &[["src/hw/doorbell.rs", "self.record(word);", ""]],
     },
     Mutant {
         bug: "a request is published without release order",
         suites: &[Loom],
-        edits: &[[
-            "src/queue/ledger.rs",
-            "self.0.store(count, Release)",
-            "self.0.store(count, Relaxed)",
-        ]],
+        edits: &[["src/queue/ledger.rs", "store(index.0, Release)", "store(index.0, Relaxed)"]],
     },
     Mutant {
         bug: "a lock that threads share is taken with plain stores",

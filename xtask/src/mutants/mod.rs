@@ -23,7 +23,7 @@ impl Suite {
         let loom = || crate::check::with_loom(sh, "test");
         let (model, fences) =
             ("--package qedr-rig --test properties", "--package qedr-tests --test verbs");
-        Ok(match self {
+        let commands = match self {
             Self::Model => [test(model).arg("--no-run"), test(model).args(TIME_LIMIT)],
             Self::Fuzzer => [
                 cmd!(sh, "cargo build {fuzzer...}"),
@@ -33,7 +33,10 @@ impl Suite {
             Self::Fences => {
                 [cmd!(sh, "cargo build --release"), test(fences).args(TIME_LIMIT).arg("fences::")]
             }
-        })
+        };
+        // Each bug changes a line or two, so cargo's default of incremental builds saves much.
+        let cheap = [("CARGO_PROFILE_DEV_DEBUG", "false"), ("CARGO_PROFILE_TEST_DEBUG", "false")];
+        Ok(commands.map(|command| command.env_remove("CARGO_INCREMENTAL").envs(cheap)))
     }
 
     /// If it fails, the first test that did. A mutant that does not build is an error, not a catch.
@@ -66,8 +69,14 @@ pub fn run(sh: &Shell, filter: &str) -> Result<()> {
     let mutants: Vec<_> = MUTANTS.iter().filter(|mutant| mutant.bug.contains(filter)).collect();
     ensure!(!mutants.is_empty(), "no bug has {filter:?} in its description");
     let (root, copy) = (sh.current_dir(), crate::target_directory(sh)?.join("mutants"));
-    let restore =
-        |file: &str| sh.write_file(copy.join(file), sh.read_binary_file(root.join(file))?);
+    // A file that is not written again is not built again.
+    let restore = |file: &str| {
+        let (original, copied) = (sh.read_binary_file(root.join(file))?, copy.join(file));
+        match sh.read_binary_file(&copied).is_ok_and(|contents| contents == original) {
+            true => Ok(()),
+            false => sh.write_file(copied, original),
+        }
+    };
     cmd!(sh, "git ls-files").read()?.lines().try_for_each(restore)?;
     let _directory = sh.push_dir(&copy);
     let _target = sh.push_env("CARGO_TARGET_DIR", copy.join("target"));
