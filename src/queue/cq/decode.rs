@@ -201,7 +201,7 @@ fn each_send(
         let status = if is_flush || index == end { send_status(status) } else { IBV_WC_SUCCESS };
         let is_ours = summary.has(Mark::AddedSignal);
         let is_reported = summary.has(Mark::Signaled) && !is_ours || status != IBV_WC_SUCCESS;
-        if is_reported && let Some(place) = out.next_place() {
+        if let Some(place) = is_reported.then(|| out.next_place()).flatten() {
             count(tally, place.write(sent(entry, summary, status, *qp_num)));
         }
         if is_reported || index == end && !is_ours {
