@@ -3,10 +3,10 @@
 use crate::*;
 
 const SOLICITED: u8 = 0x08;
-const ANY: u8 = 0x10;
+pub const ANY: u8 = 0x10;
 
 /// The flags and the count in the last doorbell, and the flags that the kernel would ring again.
-fn told(cq: &Cq) -> (u8, u8, u8) {
+pub fn told(cq: &Cq) -> (u8, u8, u8) {
     let doorbell = cq.bell.register.all();
     (doorbell[2], doorbell[4], cq.bell.record.all()[2])
 }

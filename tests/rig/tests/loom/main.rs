@@ -5,6 +5,7 @@ mod arming;
 mod control;
 mod hand_offs;
 mod look_ahead;
+mod mailbox;
 
 use std::sync::Arc;
 
