@@ -48,10 +48,16 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         let found = sh.create_dir(work.join("corpus").join(target))?;
         unstable(cmd!(sh, "cargo fuzz run {profile...} --target-dir {work} {target} {found}"))
             .arg(format!("fuzz/corpus/{target}"))
+            .envs(counting(target))
             .args(["--", &limit, "-timeout=10", "-len_control=20", "-print_final_stats=1"])
             .run()?;
     }
     Ok(())
+}
+
+/// One of the provider's targets has it count errors, and the other does not.
+fn counting(target: &str) -> Option<(&str, &str)> {
+    (target == "cqe").then_some(("QEDR_RS_STATS", "/dev/null"))
 }
 
 /// Lets the stable compiler take `-Z` flags.
@@ -77,6 +83,7 @@ fn check_coverage(sh: &Shell, work: PathBuf) -> Result<()> {
     for ((target, program), raw) in DECODING_TARGETS.iter().zip(&programs).zip(&raws) {
         cmd!(sh, "{program} -runs=0 fuzz/corpus/{target}")
             .env("LLVM_PROFILE_FILE", raw)
+            .envs(counting(target))
             .ignore_stderr()
             .run()?;
     }

@@ -6,6 +6,8 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arbitrary::Arbitrary;
+use qedr_rs::counts;
+use qedr_rs::counts::tally::Tally;
 use qedr_rs::growth::{Demand, GrowingCq, KernelCq, Reservation};
 use qedr_rs::hw::cq_ring::CqRing;
 use qedr_rs::hw::doorbell::{Doorbell, Register, Word};
@@ -205,7 +207,8 @@ fn kernel_cq(settings: Settings, ring: CqRing, spare: u32) -> (KernelCq, CqMemor
         has_channel: false,
         stock_doorbells: settings.stock_doorbells,
         pollers: settings.lock_mode(),
-        tally: None,
+        // There is one only if `QEDR_RS_STATS` is set.
+        tally: Tally::for_cq(counts::process::device(&[0; _])),
     };
     (KernelCq::new(CompletionQueue::new(setup).unwrap(), 0), memory)
 }

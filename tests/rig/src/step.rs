@@ -108,6 +108,10 @@ pub enum Control {
     Restart {
         qp: u8,
     },
+    /// The QP fails by itself, and its flush is polled during a RESET that the kernel then refuses.
+    FailToReset {
+        qp: u8,
+    },
     /// The kernel refuses a transition that is not in its table.
     Enter {
         qp: u8,

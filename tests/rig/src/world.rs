@@ -4,7 +4,7 @@ use rdma_core_sys::verbs::*;
 
 use crate::device::{QpSpec, Receiver, Settings};
 use crate::model::{ModelCq, ModelQp, ModelSrq, Queue};
-use crate::step::{Aim, Control, Kind, NewQp, Step};
+use crate::step::{Aim, Control, Interface, Kind, NewQp, Step};
 use crate::verbs::Completion;
 use crate::wire::{Cqe, CqeType};
 
@@ -105,6 +105,10 @@ impl World {
         let mut completions = Vec::new();
         match step {
             Step::Send { qp, interface, requests } => {
+                // A post would wait for an open batch, and may then find a CQE for it.
+                if *interface == Interface::PostSend && self.slot(*qp).qp.has_open_batch() {
+                    self.step(&Step::EndBatch { qp: *qp, abort: false });
+                }
                 let (qp, cq) = self.sender(*qp);
                 qp.post_send(requests, *interface, cq);
             }
@@ -267,6 +271,7 @@ impl World {
                     self.control(&Control::Enter { qp, state: state as u8 });
                 }
             }
+            Control::FailToReset { qp } => self.fail_to_reset(qp),
             Control::Enter { qp, state } => {
                 let state = u32::from(state) % (IBV_QPS_ERR + 1);
                 let qp_before = &self.slot(qp).qp;
@@ -306,6 +311,30 @@ impl World {
             },
         }
         self.check_room();
+    }
+
+    /// The poll must not show the flush, and later ones must.
+    fn fail_to_reset(&mut self, qp: u8) {
+        if self.slot(qp).qp.state != IBV_QPS_RTS {
+            return;
+        }
+        for cq in 0..2 {
+            self.drain(cq);
+            self.end_poll(cq);
+        }
+        self.hide_from_posters();
+        let slot = &self.slots[usize::from(qp) % QPS];
+        // The provider gives the flush of the sends back first.
+        let flushes = Vec::from_iter(slot.flushes()).into_iter().rev();
+        slot.qp.real.fail_to_reset(|| {
+            for (cq, flush) in flushes {
+                let cq = &mut self.cqs[cq];
+                cq.hear_doorbell();
+                cq.write(flush, false);
+                assert_eq!(cq.real.poll(1), [], "a RESET showed a flush");
+                cq.hear_doorbell();
+            }
+        });
     }
 
     /// A control verb may have moved CQEs from the ring, where posters look, to the backlog.

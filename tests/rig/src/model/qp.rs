@@ -118,15 +118,15 @@ impl ModelQp {
             requests.iter().for_each(|request| self.add_to_batch(request));
             return self.end_batch(interface == Interface::AbortedBatch, welcomes_signals);
         }
-        // A post would wait for an open batch.
-        if self.batch.is_some() {
-            self.end_batch(false, welcomes_signals);
-        }
         let is_valid = |request: &Send| self.is_valid(request, interface);
         let expected = first_refusal(requests, self.room(), is_valid);
         assert_eq!(self.real.post_send(requests), expected);
         let list = (requests.len() != 1).then_some(true);
         self.check_posted(accepted(requests, expected), list, welcomes_signals);
+    }
+
+    pub fn has_open_batch(&self) -> bool {
+        self.batch.is_some()
     }
 
     pub fn start_batch(&mut self) {
