@@ -16,6 +16,7 @@ mod exits;
 mod fences;
 mod fork;
 mod full_cq;
+mod full_fences;
 mod green_threads;
 mod growth;
 mod habits;
