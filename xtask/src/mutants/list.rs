@@ -1,12 +1,13 @@
 //! The deliberate bugs.
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 pub enum Suite {
     /// The seeded properties, which hold the provider to the model.
     Model,
     /// The corpus of the `sequence` fuzzer.
     Fuzzer,
-    Loom,
+    /// Those whose names have this in them. All of them would take too long for each bug.
+    Loom(&'static str),
     /// The fences in the release build's machine code, and its `membarrier` calls.
     Fences,
 }
@@ -24,22 +25,22 @@ pub struct Mutant {
 pub const MUTANTS: &[Mutant] = &[
     Mutant {
         bug: "a batch outlives a RESET that races it",
-        suites: &[Loom],
+        suites: &[Loom("control::")],
         edits: &[["src/queue/pair.rs", "self.resets().wrapping_add(1)", "self.resets()"]],
     },
     Mutant {
         bug: "a batch goes on while a RESET that races it has the queue",
-        suites: &[Loom],
+        suites: &[Loom("control::")],
         edits: &[["src/os/lock.rs", "self.has_membarrier, THREAD)", "self.has_membarrier, 0)"]],
     },
     Mutant {
         bug: "an XRC SRQ gets the CQEs of one whose destruction races it for the id",
-        suites: &[Loom],
+        suites: &[Loom("control::")],
         edits: &[["src/queue/teardown.rs", "sweep(cq, Patience::Endless)?;", ""]],
     },
     Mutant {
         bug: "an XRC SRQ loses its row to one whose destruction races it for the id",
-        suites: &[Loom],
+        suites: &[Loom("control::")],
         edits: &[[
             "src/queue/teardown.rs",
             "close(&self.cq, &mut state, self.row);",
@@ -48,7 +49,7 @@ pub const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         bug: "an SRQ loses room when a QP's destruction races a poll",
-        suites: &[Loom],
+        suites: &[Loom("control::")],
         edits: &[["src/queue/teardown.rs", "Queue::LeavingSrq(ledger.clone())", "Queue::Gone"]],
     },
     Mutant {
@@ -58,22 +59,22 @@ pub const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         bug: "a poster that races a poll takes no second look at the head",
-        suites: &[Loom],
+        suites: &[Loom("look_ahead::")],
         edits: &[["src/queue/idle.rs", "position.is_at_or_after(ring.head())", "true"]],
     },
     Mutant {
         bug: "a request from before an arming is evidence, if it followed an earlier one",
-        suites: &[Loom],
+        suites: &[Loom("arming::")],
         edits: &[["src/queue/cq/poll.rs", "seen_arming != arming.serial", "seen_arming == 0"]],
     },
     Mutant {
         bug: "an arming or a control verb takes a CQ from a poll with no fence",
-        suites: &[Loom],
+        suites: &[Loom("arming::")],
         edits: &[["src/os/lock.rs", "fence(SeqCst)", ""]],
     },
     Mutant {
         bug: "a lock is seized from plain stores with no fence",
-        suites: &[Loom],
+        suites: &[Loom("arming::")],
         edits: &[["src/os/lock.rs", "heavy_fence()", ""]],
     },
     Mutant {
@@ -83,7 +84,7 @@ pub const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         bug: "a slot is given back before the NIC knows that the CQ has room",
-        suites: &[Loom],
+        suites: &[Loom("hand_offs::")],
         edits: &[[
             "src/queue/cq/poll.rs",
             "state.slack_left = state.doorbell.report(",
@@ -92,7 +93,7 @@ pub const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         bug: "a refused QP takes its CQ's lock, as a poll would",
-        suites: &[Loom],
+        suites: &[Loom("control::")],
         edits: &[[
             "src/queue/teardown.rs",
             "seize(Patience::Endless)?.table.take_row",
@@ -101,7 +102,7 @@ pub const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         bug: "an event can come between the flags of an arming and its doorbell",
-        suites: &[Loom],
+        suites: &[Loom("arming::")],
         edits: &[
             [
                 "src/queue/cq/doorbell.rs",
@@ -122,12 +123,12 @@ pub const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         bug: "a poll ignores an event in the mailbox",
-        suites: &[Loom],
+        suites: &[Loom("mailbox::")],
         edits: &[["src/queue/cq/poll.rs", "mailbox.has_event()", "mailbox.has_event() && false"]],
     },
     Mutant {
         bug: "an arming ignores an event in the mailbox",
-        suites: &[Loom],
+        suites: &[Loom("mailbox::")],
         edits: &[[
             "src/queue/cq/events.rs",
             "move |state| {\n                self.collect_event(state);",
@@ -136,12 +137,12 @@ pub const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         bug: "the mailbox is left open when a CQ gets hidden CQEs",
-        suites: &[Loom],
+        suites: &[Loom("mailbox::")],
         edits: &[["src/queue/cq/events.rs", "self.mailbox.empty(false);", ""]],
     },
     Mutant {
         bug: "an event opens the mailbox of a CQ that has hidden CQEs",
-        suites: &[Loom],
+        suites: &[Loom("mailbox::")],
         edits: &[["src/queue/cq/events.rs", "!state.doorbell.arming.has_hidden_cqes", "true"]],
     },
     Mutant {
@@ -174,7 +175,7 @@ pub const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         bug: "a signal is added with no spare slot for it",
-        suites: &[Loom],
+        suites: &[Loom("look_ahead::")],
         edits: &[["src/queue/idle.rs", "grant > 0", "true"]],
     },
     Mutant {
@@ -265,12 +266,12 @@ pub const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         bug: "a request is published without release order",
-        suites: &[Loom],
+        suites: &[Loom("hand_offs::")],
         edits: &[["src/queue/ledger.rs", "store(index.0, Release)", "store(index.0, Relaxed)"]],
     },
     Mutant {
         bug: "a lock that threads share is taken with plain stores",
-        suites: &[Loom],
+        suites: &[Loom("hand_offs::")],
         edits: &[[
             "src/os/lock.rs",
             "UNKNOWN: Flag = Flag::new(0)",

@@ -4,6 +4,7 @@
 mod list;
 
 use std::collections::BTreeMap;
+use std::mem::discriminant;
 
 use anyhow::{Context, Result, bail, ensure};
 use xshell::{Cmd, Shell, cmd};
@@ -14,7 +15,7 @@ use self::list::{MUTANTS, Mutant, Suite};
 const TIME_LIMIT: [&str; 2] = ["--config", "target.'cfg(all())'.runner='timeout --foreground 120'"];
 
 impl Suite {
-    const ALL: [Self; 4] = [Self::Model, Self::Fuzzer, Self::Loom, Self::Fences];
+    const ALL: [Self; 4] = [Self::Model, Self::Fuzzer, Self::Loom(""), Self::Fences];
 
     /// The cargo command that builds it, and the one that runs it.
     fn commands(self, sh: &Shell) -> Result<[Cmd<'_>; 2]> {
@@ -29,7 +30,7 @@ impl Suite {
                 cmd!(sh, "cargo build {fuzzer...}"),
                 cmd!(sh, "cargo run {fuzzer...} -- -runs=0 -timeout=20 fuzz/corpus/sequence"),
             ],
-            Self::Loom => [loom()?.arg("--no-run"), loom()?.args(TIME_LIMIT)],
+            Self::Loom(filter) => [loom()?.arg("--no-run"), loom()?.args(TIME_LIMIT).arg(filter)],
             Self::Fences => {
                 [cmd!(sh, "cargo build --release"), test(fences).args(TIME_LIMIT).arg("fences::")]
             }
@@ -81,7 +82,8 @@ pub fn run(sh: &Shell, filter: &str) -> Result<()> {
     let _directory = sh.push_dir(&copy);
     let _target = sh.push_env("CARGO_TARGET_DIR", copy.join("target"));
     for suite in Suite::ALL {
-        if mutants.iter().any(|mutant| mutant.suites.contains(&suite))
+        let is_alike = |other| discriminant(other) == discriminant(&suite);
+        if mutants.iter().any(|mutant| mutant.suites.iter().any(is_alike))
             && let Some(test) = suite.failure(sh)?
         {
             bail!("{suite:?} fails with no bug put in: {test}");
