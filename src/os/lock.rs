@@ -77,14 +77,16 @@ impl LockMode {
 pub enum Patience {
     /// For a verb that the stock provider would keep waiting too.
     Endless,
-    /// About a second, and then for as long as that thread is alive. For a verb that the stock
-    /// provider would not keep waiting, but whose result would be wrong without the lock.
-    WhileAlive,
+    /// About ten seconds, or one if that thread has ended. For a verb that the stock provider would
+    /// not keep waiting, but whose result is wrong without the lock. Even a live thread may never go
+    /// on, if a signal handler has interrupted it in order to exit.
+    Long,
     /// About a second, for a verb that can do without the lock.
     Limited,
 }
 
 const NAPS_OF_LIMITED_PATIENCE: u32 = 16_384;
+const NAPS_OF_LONG_PATIENCE: u32 = 10 * NAPS_OF_LIMITED_PATIENCE;
 /// A call stands back this long for a waiter that has queued. Any longer, and a waiter that was
 /// preempted would hold up everyone.
 const NAPS_TO_STAND_BACK: u32 = 3;
@@ -177,7 +179,7 @@ impl<T> Lock<T> {
     /// that has it open.
     pub fn lock_or_seize<R>(&self, work: impl FnOnce(&mut T) -> R) -> Result<R, Stuck> {
         let (mut locked, mut seized);
-        Ok(work(match self.wait_to_enter(Patience::WhileAlive, IfOpen::Seize)? {
+        Ok(work(match self.wait_to_enter(Patience::Long, IfOpen::Seize)? {
             Entered::Locked => (locked = self.guard::<FREE>(), &mut *locked).1,
             Entered::Seized => (seized = self.guard::<UNSEIZED>(), &mut *seized).1,
         }))
@@ -387,12 +389,12 @@ impl Waiter {
         if holder & THREAD == this_thread() {
             return Err(Stuck);
         }
-        let has_waited = self.wait.naps() - self.naps_when_empty >= NAPS_OF_LIMITED_PATIENCE
-            || holder & OVERDUE != 0;
+        let naps = self.wait.naps() - self.naps_when_empty;
+        let is_overdue = naps >= NAPS_OF_LIMITED_PATIENCE || holder & OVERDUE != 0;
         let gives_up = match self.patience {
             Patience::Endless => false,
-            Patience::WhileAlive => has_waited && has_ended(),
-            Patience::Limited => has_waited,
+            Patience::Long => naps >= NAPS_OF_LONG_PATIENCE || is_overdue && has_ended(),
+            Patience::Limited => is_overdue,
         };
         if gives_up {
             // If the holder does go on, its unlock wipes the flag.
@@ -543,12 +545,14 @@ mod tests {
     }
 
     #[test]
-    fn a_poll_gives_up_on_an_overdue_holder_only_if_its_thread_has_ended() {
+    fn long_patience_gives_up_early_only_on_a_thread_that_has_ended() {
         let lock = Lock::new((), LockMode::any_thread());
-        let waits = || Waiter::new(WhileAlive).once(&lock).is_ok();
+        let waits = || Waiter::new(Long).once(&lock).is_ok();
         let held = lock.lock(Endless).unwrap();
         lock.caller.fetch_or(OVERDUE, Relaxed);
         assert!(elsewhere(waits));
+        let wait = Wait::after_naps(NAPS_OF_LONG_PATIENCE);
+        assert!(elsewhere(|| Waiter { wait, ..Waiter::new(Long) }.once(&lock).is_err()));
         drop(held);
 
         elsewhere(|| std::mem::forget(lock.lock(Endless)));

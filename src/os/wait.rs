@@ -19,6 +19,11 @@ pub(super) struct Wait {
 }
 
 impl Wait {
+    #[cfg(all(test, not(loom)))]
+    pub fn after_naps(naps: u32) -> Self {
+        Self { rounds: SPINS + naps }
+    }
+
     pub fn has_spun(&self) -> bool {
         self.rounds >= SPINS
     }

@@ -107,8 +107,8 @@ impl CqBinding {
 
     /// As [`remove_queue`](Self::remove_queue), for a queue that the NIC may still write CQEs for.
     pub fn hide_queue(&self) -> Result<()> {
-        close(&self.cq, &mut *self.cq.state.seize(Patience::WhileAlive)?, self.row);
-        sweep(&self.cq, Patience::WhileAlive)
+        close(&self.cq, &mut *self.cq.state.seize(Patience::Long)?, self.row);
+        sweep(&self.cq, Patience::Long)
     }
 
     /// Comes before the NIC flushes the queue for a RESET, which the program must not see.
@@ -116,10 +116,10 @@ impl CqBinding {
     /// The program has left no room for that CQE either. So if the queue `has_outstanding` requests,
     /// we make room, and warn the arming.
     pub fn hide_flush(&self, has_outstanding: bool) -> Result<()> {
-        self.change_row(Patience::WhileAlive, |row| row.flush = Flush::Hidden)?;
+        self.change_row(Patience::Long, |row| row.flush = Flush::Hidden)?;
         if has_outstanding {
-            self.expect_hidden_cqes(Patience::WhileAlive)?;
-            sweep(&self.cq, Patience::WhileAlive)?;
+            self.expect_hidden_cqes(Patience::Long)?;
+            sweep(&self.cq, Patience::Long)?;
         }
         Ok(())
     }
@@ -131,7 +131,7 @@ impl CqBinding {
     pub fn show_flush(&self) -> Result<()> {
         let mut room = None;
         loop {
-            let mut guard = self.cq.state.seize(Patience::WhileAlive)?;
+            let mut guard = self.cq.state.seize(Patience::Long)?;
             let CqState { table, backlog, .. } = &mut *guard;
             let Some(row) = table.row(self.row) else { return Ok(()) };
             let Flush::Withheld(end) = row.flush else {

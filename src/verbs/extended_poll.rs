@@ -76,7 +76,7 @@ extern "C" fn lock_and_start(cq: Object<Cq>) -> c_int {
         return libc::ENOENT;
     }
     let ring = first_ring(cq);
-    let Ok(mut state) = ring.state.lock(Patience::WhileAlive) else { return libc::ENOENT };
+    let Ok(mut state) = ring.state.lock(Patience::Long) else { return libc::ENOENT };
     // SAFETY: this is the CQ's lock, and no poll is open.
     let status = unsafe { advance(cq, ring, &mut state) };
     if status == 0 {

@@ -33,12 +33,13 @@ impl CompletionQueue {
     /// The program has read an event of this CQ's.
     #[inline(always)]
     pub fn read_event(&self) {
-        if self.credits.granted() > 0 || !self.mailbox.leave_event() {
+        if self.credits.granted() > 0 || self.is_empty() || !self.mailbox.leave_event() {
             self.lock_and_count_event();
         }
     }
 
-    /// For a CQ's first event, and for one that may be for a hidden CQE.
+    /// For an event that cannot wait in the mailbox: it is the CQ's first, or it may be for a hidden
+    /// CQE, or the CQ is empty, so that no poll will come for it.
     #[inline(never)]
     fn lock_and_count_event(&self) {
         let _ = self.lock_from_any_thread(|state| {
@@ -67,9 +68,9 @@ impl CompletionQueue {
 
     /// Says that an event which the program has yet to read may be for a CQE that it never sees.
     pub(in crate::queue) fn expect_hidden_cqes(&self, state: &mut CqState) {
-        self.report(state, self.ring.head());
         state.doorbell.arming.has_hidden_cqes = true;
-        self.mailbox.empty(false);
+        self.mailbox.close_if_empty();
+        self.report(state, self.ring.head());
     }
 
     /// If the event was for a hidden CQE, the program is still owed one for a completion of its own.
@@ -158,7 +159,7 @@ impl CompletionQueue {
     fn wait_for(&self, work: impl FnOnce(&mut CqState)) -> std::result::Result<(), Stuck> {
         match self.has_channel {
             true => self.state.lock_or_seize(work),
-            false => self.state.seize(Patience::WhileAlive).map(|mut state| work(&mut state)),
+            false => self.state.seize(Patience::Long).map(|mut state| work(&mut state)),
         }
     }
 }

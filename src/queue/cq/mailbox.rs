@@ -7,7 +7,7 @@
 //! event, as all the rules of [`arming`](crate::queue::arming) do.
 
 use crate::os::cpu::atomic::AtomicU8;
-use crate::os::cpu::atomic::Ordering::{Acquire, Release};
+use crate::os::cpu::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// An event must be seen to at once, under the lock.
 const CLOSED: u8 = 0;
@@ -30,6 +30,11 @@ impl Mailbox {
     #[inline(always)]
     pub fn has_event(&self) -> bool {
         self.0.load(Acquire) == FULL
+    }
+
+    /// Leaves a full one as it is, for the holder of the lock to empty.
+    pub fn close_if_empty(&self) {
+        let _ = self.0.compare_exchange(EMPTY, CLOSED, Release, Relaxed);
     }
 
     /// For the holder of the lock.
