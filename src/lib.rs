@@ -10,7 +10,7 @@
 //! |---|---|
 //! | `loader` | Finds libibverbs' private layout, and registers |
 //! | [`verbs`] | The C entry points |
-//! | `workarounds` | All that exists only because of a fault in the kernel |
+//! | `workarounds` | What exists only because of a fault in the kernel |
 //! | `kernel` | Sends commands to the kernel |
 //! | [`growth`] | A CQ as several rings |
 //! | [`queue`] | What a send, a receive and a poll do, in safe code |

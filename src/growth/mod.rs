@@ -36,7 +36,7 @@ pub struct KernelCq {
     pub queue: Shared<CompletionQueue>,
     /// The inner cell lets the box be allocated before the kernel creates the ring.
     next: OnceLock<Box<OnceLock<KernelCq>>>,
-    /// What the kernel's commands call it.
+    /// What the kernel's commands call it. This has nothing to do with the handle in a CQE.
     pub handle: u32,
 }
 

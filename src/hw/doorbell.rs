@@ -133,7 +133,7 @@ impl<W: Word> Doorbell<W> {
         // Without this fence, the doorbell could overtake the stores to the ring, and the NIC would
         // fetch the last lap's WQE. The same goes for the record, which the kernel may ring at once.
         flush_doorbells();
-        // Recorded first, a dropped doorbell is recovered however long this thread is preempted.
+        // Record first, so that the kernel can replay a dropped doorbell even if we are preempted next.
         self.record(record);
         self.register.store_and_flush(word);
     }
@@ -148,7 +148,7 @@ impl<W: Word> Doorbell<W> {
         // Without this fence, the window's next owner could write on another CPU while the end of
         // this burst is still in our buffer, and the NIC would get the two mixed.
         flush_doorbells();
-        // Any earlier, the kernel's replay could announce a request whose burst is still to come.
+        // Record last, or the kernel's replay could announce the request before its burst arrives.
         self.record(word);
     }
 }

@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | [`lock`](Lock::lock) | One call, such as a post or a poll | Any holder |
 //! | [`keep_open`](Guard::keep_open), then [`resume`](Lock::resume) | A batch or an extended poll, which keeps other calls out between its own | A seizer |
-//! | [`seize`](Lock::seize) | A control verb | A call that is under way, but never an open batch or poll, which the program may not end |
+//! | [`seize`](Lock::seize) | A control verb | A call that is under way, but never an open batch or poll, which the program might never end |
 //!
 //! A call marks the lock busy, and then checks that it is not seized. A seizer marks it seized, and
 //! then checks that it is not busy. Each needs a fence between its store and its load. Without one,

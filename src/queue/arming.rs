@@ -39,7 +39,8 @@ enum Stage {
     Doubtful,
 }
 
-/// Which CQEs make an armed CQ fire. A later one covers an earlier. Each is its flag in a doorbell.
+/// Which CQEs make an armed CQ fire. Each variant includes those above it, and its value is its
+/// flag in a doorbell.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(u8)]
 pub enum Trigger {
@@ -114,7 +115,7 @@ impl Arming {
         self.awaits_proof
     }
 
-    /// There is proof of that.
+    /// Notes the proof that the latest arming has fired.
     pub fn has_fired(&mut self) {
         (self.stage, self.awaits_proof) = (Stage::Fired, false);
     }

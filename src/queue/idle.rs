@@ -8,7 +8,7 @@
 //! - It *looks ahead*: it reads CQEs that nobody has polled yet, for one of its own queue's.
 //! - It *adds a signal*: it asks for a CQE that the program did not ask for, and never sees.
 //!
-//! A poster only reads the CQ. It takes no lock there and consumes nothing, so it never waits.
+//! A poster takes no lock of the CQ's and consumes no CQE, so it never waits.
 
 use super::cq::{CompletionQueue, Handle};
 use super::ledger::{Index, Indices};

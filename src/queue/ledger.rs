@@ -1,14 +1,14 @@
 //! Where a poster tells a poller what is outstanding.
 //!
-//! A CQE says only "this queue is done up to request N". The rest of a completion, such as its
+//! A CQE says only "this queue has finished N requests so far". The rest of a completion, such as its
 //! `wr_id`, comes from the queue's ledger: an entry for each request, in memory that the NIC cannot
 //! write. The poster fills entries and moves `posted`. The poller reads them and moves `freed`.
 //!
 //! ```text
 //!          freed              finished                posted
 //!   ─────────┼───────────────────┼───────────────────────┼─────────▶
-//!    free      done, but only an   the NIC may still be    free
-//!              added signal says   working on these
+//!    free      an added signal     the NIC may still be    free
+//!              showed these done   working on these
 //! ```
 
 use qedr_hsi::RdmaSqWqeFlags;
@@ -100,7 +100,7 @@ pub struct Progress<Place = Index> {
     pub added_signals: Place,
 }
 
-/// The head of a [`Ledger`].
+/// What a [`Ledger`] has besides its entries.
 #[derive(Default)]
 pub struct Indices {
     /// The poster's. It moves before the NIC hears of a request, so no CQE can come before its entry.

@@ -16,8 +16,8 @@
 //! | [`cq`] | Polls |
 //! | [`pair`] | A QP's queues, as the QP changes state |
 //!
-//! The others each have one topic, which a first reader can skip. Nothing here allocates or makes a
-//! system call while it posts, polls or arms.
+//! The others each have one topic, which a first reader can skip. A post, a poll or an arming
+//! allocates nothing, and makes no system call unless it must wait for a lock.
 
 mod arming;
 mod burst;

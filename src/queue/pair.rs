@@ -111,7 +111,8 @@ impl QueuePair {
 
     /// Follows the move from RESET to INIT. If it fails, the queues are still those of a QP in RESET.
     ///
-    /// The firmware may know a QP until it leaves RESET, so only now can its indices start again.
+    /// A QP that the program has reset may still exist in the firmware until this move. So its
+    /// indices start again only now.
     pub fn restart(&self) -> Result<()> {
         self.own_queues().try_for_each(|(binding, _)| binding.clear())?;
         self.send.seize(Endless)?.restart();
@@ -145,17 +146,22 @@ impl QueuePair {
         Ok(())
     }
 
-    /// Has `kernel` reset the QP, and follows. If that fails, the queues are as they were.
+    /// Has `tell_kernel` reset the QP, and follows. If that fails, the queues are as they were.
     ///
     /// For a QP that `was_connected`, the kernel is really told ERR, to keep the QP's number. So the
     /// NIC flushes its queues, which a RESET must not show.
     ///
     /// The other steps fail only for want of memory, or at a stuck lock. The reset then goes on
     /// without them, and [`restart`](Self::restart) makes up for them.
-    pub fn reset(&self, was_connected: bool, kernel: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn reset(
+        &self,
+        was_connected: bool,
+        tell_kernel: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let flushed = || self.own_queues().filter(|_| was_connected);
         flushed().for_each(|(binding, queue)| _ = binding.hide_flush(queue.has_outstanding()));
-        kernel().inspect_err(|_| flushed().for_each(|(binding, _)| _ = binding.show_flush()))?;
+        tell_kernel()
+            .inspect_err(|_| flushed().for_each(|(binding, _)| _ = binding.show_flush()))?;
 
         if let Ok(mut send) = self.send.seize(Endless) {
             send.set_open(false);

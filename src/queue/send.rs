@@ -136,7 +136,7 @@ impl SendQueue {
         RdmaPwmVal16Data { icid: self.icid, value: end.get().into() }
     }
 
-    /// Among many QPs, each of these is a cache miss. A post would meet them one after another.
+    /// With many QPs, the ring and the recovery record both miss the cache. This overlaps the misses.
     #[inline(always)]
     pub fn prefetch(&self) {
         self.ring.prefetch();

@@ -4,7 +4,7 @@
 //! The program counts on their slots being free, and will not poll for them. Worse, a QP that is
 //! reset counts from 0 again, so an old CQE would complete a new request.
 //!
-//! We may not write to the ring, and can consume it only from its head. So we *sweep* it: every CQE
+//! We must not write to the ring, and can consume it only from its head. So we *sweep* it: every CQE
 //! so far is consumed, and those that a poll may still want go to the CQ's backlog.
 
 use std::mem;
@@ -245,7 +245,7 @@ fn sweep_step(
     Step::Paused
 }
 
-/// Lets go of the CQ, and then frees an empty backlog's memory, which a poll may not do.
+/// Lets go of the CQ, and then frees an empty backlog's memory, which a poll must not do.
 fn release(mut state: Seized<CqState>) {
     let unused = state.backlog.is_empty().then(|| mem::take(&mut state.backlog));
     drop(state);

@@ -105,7 +105,7 @@ extern "C" fn unlock_and_refuse(
 
 type Post<Item> = extern "C" fn(Locked, &SendWr, BadWr<SendWr>, &[Item]) -> c_int;
 
-/// In place of a size: the copy for any that has none of its own.
+/// The size parameter of the copy that takes any size.
 const ANY: usize = 0;
 
 /// The copies for one opcode.
@@ -153,7 +153,7 @@ const fn copies<const OPCODE: ibv_wr_opcode>() -> Copies {
     }
 }
 
-/// The test never fails. It is what lets the compiler take the opcode and the size for constants.
+/// `is_for_it` is always true. Testing it lets the compiler treat the opcode and the size as constants.
 extern "C" fn post_sges<const OPCODE: ibv_wr_opcode, const SGES: usize>(
     queue: Locked,
     wr: &SendWr,

@@ -14,7 +14,7 @@
 //! an error, which is called *flushing* it. A move to RESET drops the requests, so that the QP can
 //! be connected again. The kernel's `qp_state_table` lists the moves that are allowed.
 //!
-//! Each move has two parts. The kernel tells the NIC, and then our queues follow.
+//! In most moves we tell the kernel, and then our queues follow.
 
 use std::ffi::c_int;
 use std::mem;

@@ -113,7 +113,8 @@ impl HiddenState {
             told.qp_access_flags = self.set.access_flags();
         }
         // A device has one port and one partition key, so the access flags are all that a move to
-        // INIT can change. They wait for RTR, which saves the command that parking has cost.
+        // INIT can change. They are sent with the move to RTR. So this move needs no command, which
+        // makes up for the one that parking has cost.
         let changes_only_access = mask & !TO_INIT == 0
             && (mask & IBV_QP_PORT == 0 || attributes.port_num == PORT)
             && (mask & IBV_QP_PKEY_INDEX == 0 || attributes.pkey_index == 0);

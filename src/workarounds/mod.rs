@@ -1,5 +1,6 @@
-//! All that exists only because of a fault in the kernel's drivers, `qedr` and `qed`. If Linux were
-//! mended, this folder would go, and each call into it would become one command.
+//! What exists only because of a fault in the kernel's drivers, `qedr` and `qed`. If Linux were
+//! mended, this folder would go, and each call into it would become one command. So would
+//! `hide_flush` and `show_flush`, which must lie in `queue/teardown.rs` to reach into a CQ.
 //! `docs/kernel.md` says how to mend each fault.
 //!
 //! | Module | The fault |

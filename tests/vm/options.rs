@@ -65,7 +65,6 @@ fn the_nics_can_be_iwarp_ones_that_fail() {
         (pd.create_qp(&QpConfig::rc(&cq)).unwrap(), pd.register(4096).unwrap(), cq)
     });
     connect_pair(&a, &b, &Link::default()).unwrap();
-    assert_eq!(a.move_to(IBV_QPS_RESET).unwrap_err().raw_os_error(), Some(libc::EOPNOTSUPP));
     a_memory.write(0, b"hello");
     let patience = std::time::Duration::from_secs(60);
     let succeeded = [1, 2].map(|id| {

@@ -1,11 +1,11 @@
 //! What one CQE completes.
 //!
-//! A CQE and a completion are not one to one. A send's CQE says "all sends up to N are finished",
+//! A CQE and a completion are not one to one. A send's CQE says "the first N sends are finished",
 //! so it may stand for several completions, or for none if we added its signal. When a QP fails, one
 //! CQE *flushes* a whole queue: every request that is left completes with an error. Linux decodes
 //! them in `qedr_poll_cq_req` and `qedr_poll_cq_resp`.
 //!
-//! Nothing that the NIC writes is trusted. A *stray* CQE, which is about no outstanding request,
+//! Handles and counts from the NIC are checked. A *stray* CQE, which is about no outstanding request,
 //! completes nothing.
 
 use std::mem::MaybeUninit;
@@ -185,7 +185,7 @@ fn each_send(
     if is_flush && withhold(flush, end) {
         return Decoded::UsedUp;
     }
-    // An error reaches back past added signals, as it would if there were none.
+    // An error starts at `freed`, so that a flush covers the same sends as without added signals.
     let mut index = if status == SendStatus::OK { progress.finished } else { progress.freed };
     if !end.is_within(index, ledger.posted.get()) {
         return stray(out);
@@ -276,8 +276,8 @@ fn nameless() -> Decoded {
     Decoded::UsedUp
 }
 
-/// A stray is dropped only by a poll that gets to it, so that it is judged at the same moment
-/// whether or not an arming or a control verb came first.
+/// Only a poll with room drops a stray. Armings and sweeps have none and keep it, so they do not
+/// change when it is judged.
 #[inline(always)]
 fn stray(out: &Completions) -> Decoded {
     unlikely();

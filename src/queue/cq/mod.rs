@@ -3,8 +3,8 @@
 //! Any number of queues may share a CQ. Start at `poll.rs`. `table.rs` finds the queue that a CQE
 //! is about, and `decode.rs` says what the CQE completes.
 //!
-//! Three kinds of thread use a CQ, and programs count on a poller and a poster never waiting for
-//! each other, as they do not on the stock provider:
+//! Three kinds of thread use a CQ, and a poll and a post must never wait for each other. Programs
+//! expect that, because it is true of the stock provider:
 //!
 //! | Who | May | May wait for |
 //! |---|---|---|
@@ -16,7 +16,7 @@
 //!
 //! The ring has slots for the program's depth, and one that the NIC leaves free. With the shortcuts
 //! it also has *spare* slots, which serve two ends. Some are [credits](super::credits) for added
-//! signals. The others are *slack*: so many CQEs may be consumed before the NIC is told.
+//! signals. The others are *slack*: that many CQEs may be consumed before the NIC is told.
 
 mod backlog;
 mod completion;

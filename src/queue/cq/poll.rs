@@ -41,6 +41,7 @@ impl CompletionQueue {
         let (head, has_backlog) = self.ring.head_and_backlog();
         let (mut reader, mut slack_left) = (self.ring.reader(head), state.slack_left);
 
+        // A slack below zero makes this poll end in `report`, which also counts a waiting event.
         if self.mailbox.has_event() {
             unlikely();
             slack_left = -1;
