@@ -54,7 +54,7 @@ impl Memory {
         Self { start: self.start + offset, length }
     }
 
-    fn pointer(self) -> *mut u8 {
+    pub fn pointer(self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.start)
     }
 

@@ -8,6 +8,8 @@ pub enum Suite {
     Fuzzer,
     /// Those whose names have this in them. All of them would take too long for each bug.
     Loom(&'static str),
+    /// A poll that is stopped at its doorbell.
+    DoorbellOrder,
     /// The fences in the release build's machine code, and its `membarrier` calls.
     Fences,
 }
@@ -83,8 +85,13 @@ pub const MUTANTS: &[Mutant] = &[
         edits: &[["src/os/lock.rs", "heavy_fence()", "fence(SeqCst)"]],
     },
     Mutant {
-        bug: "a slot is given back before the NIC knows that the CQ has room",
+        bug: "a slot is given back at once, though the CQ's slack is used up",
         suites: &[Loom("hand_offs::")],
+        edits: &[["src/queue/cq/poll.rs", "Publish::AfterDoorbell", "Publish::AtOnce"]],
+    },
+    Mutant {
+        bug: "a slot is given back before the NIC knows that the CQ has room",
+        suites: &[DoorbellOrder],
         edits: &[[
             "src/queue/cq/poll.rs",
             "state.slack_left = state.doorbell.report(",

@@ -15,7 +15,8 @@ use self::list::{MUTANTS, Mutant, Suite};
 const TIME_LIMIT: [&str; 2] = ["--config", "target.'cfg(all())'.runner='timeout --foreground 120'"];
 
 impl Suite {
-    const ALL: [Self; 4] = [Self::Model, Self::Fuzzer, Self::Loom(""), Self::Fences];
+    const ALL: [Self; 5] =
+        [Self::Model, Self::Fuzzer, Self::Loom(""), Self::DoorbellOrder, Self::Fences];
 
     /// The cargo command that builds it, and the one that runs it.
     fn commands(self, sh: &Shell) -> Result<[Cmd<'_>; 2]> {
@@ -24,6 +25,7 @@ impl Suite {
         let loom = || crate::check::with_loom(sh, "test");
         let (model, fences) =
             ("--package qedr-rig --test properties", "--package qedr-tests --test verbs");
+        let order = "--package qedr-rig --test doorbell_order";
         let commands = match self {
             Self::Model => [test(model).arg("--no-run"), test(model).args(TIME_LIMIT)],
             Self::Fuzzer => [
@@ -31,6 +33,7 @@ impl Suite {
                 cmd!(sh, "cargo run {fuzzer...} -- -runs=0 -timeout=20 fuzz/corpus/sequence"),
             ],
             Self::Loom(filter) => [loom()?.arg("--no-run"), loom()?.args(TIME_LIMIT).arg(filter)],
+            Self::DoorbellOrder => [test(order).arg("--no-run"), test(order).args(TIME_LIMIT)],
             Self::Fences => {
                 [cmd!(sh, "cargo build --release"), test(fences).args(TIME_LIMIT).arg("fences::")]
             }

@@ -40,6 +40,22 @@ fn a_polls_doorbell_never_undoes_the_first_arming_or_is_undone_by_it() {
     }
 }
 
+/// A thread may lock with plain stores only from its second poll on.
+#[test]
+fn an_arming_and_a_threads_second_poll_take_turns() {
+    with_each_lock_mode(|settings| {
+        let cq = Arc::new(Cq::with_spare(settings, 0));
+        let qp = new_qp(1, 2, &cq, Receiver::None);
+        assert!(send(&qp, 1) && send(&qp, 2));
+        cq.write(0, cqe(CqeType::Requester, &qp, 1));
+        cq.write(1, cqe(CqeType::Requester, &qp, 2));
+        assert_eq!(ids(&cq), [1]);
+        let theirs = cq.clone();
+        assert_eq!(poll_beside(&cq, ids, move || theirs.arm(false)), [2]);
+        assert_eq!(told(&cq), (ANY, 2, ANY));
+    });
+}
+
 /// Another thread arms while two sends are posted and polled. Only the second can be evidence, and
 /// only if the arming's doorbell came before it was posted.
 #[test]

@@ -73,6 +73,21 @@ fn two_posters_and_two_pollers_see_each_request_once() {
     });
 }
 
+/// The thread that made the last call takes the lock by a shorter way.
+#[test]
+fn a_threads_second_post_keeps_another_threads_out() {
+    model(|| {
+        let cq = new_cq();
+        let qp = Arc::new(new_qp(1, 3, &cq, Receiver::None));
+        assert!(send(&qp, 1));
+        let theirs = qp.clone();
+        let poster = spawn(move || send(&theirs, 2));
+        assert!(send(&qp, 3) && poster.join().unwrap());
+        cq.write(0, cqe(CqeType::Requester, &qp, 3));
+        assert_eq!(cq.poll(4).len(), 3);
+    });
+}
+
 #[test]
 fn a_growing_handle_table_loses_no_qp() {
     model(|| {
@@ -140,8 +155,9 @@ fn replace_during_poll(kind: CqeType, post: fn(&Qp, u64) -> bool, poll: fn(&Cq) 
             let theirs = cq.clone();
             let poster = spawn(move || {
                 assert!(!post(&qp, 2) || theirs.bell.register.all()[4..] == [1, 0, 0, 0]);
-                // loom cannot see the register. The doorbell's lock shows it that the order matters.
-                theirs.event();
+                // loom cannot see the register. The poll moves the head just before it rings, so a
+                // look at the head shows loom that the order matters.
+                theirs.object.body().rings.is_empty();
                 qp
             });
             assert_eq!(poll(&cq), [1]);
