@@ -145,7 +145,7 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         bug: "the mailbox is left open when a CQ gets hidden CQEs",
         suites: &[Loom("mailbox::")],
-        edits: &[["src/queue/cq/events.rs", "self.mailbox.empty(false);", ""]],
+        edits: &[["src/queue/cq/events.rs", "self.mailbox.close_if_empty();", ""]],
     },
     Mutant {
         bug: "an event opens the mailbox of a CQ that has hidden CQEs",
