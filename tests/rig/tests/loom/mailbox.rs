@@ -67,7 +67,9 @@ fn doorbells_repeat_an_arming_that_follows_an_event() {
 /// The program sleeps on after each of these events, as it finds nothing to poll.
 #[test]
 fn each_event_for_the_flush_of_a_reset_arms_the_cq_again() {
-    let reset = |_: &Cq, qp: &Qp| {
+    let reset = |cq: &Cq, qp: &Qp| {
+        // So the RESET finds the mailbox empty in some runs, and full in others.
+        poll_second_send(cq, qp);
         assert!(send(qp, 3) && receive(qp, 4));
         qp.enter(IBV_QPS_RESET);
     };
