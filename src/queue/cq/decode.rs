@@ -68,13 +68,11 @@ impl Table {
         let Some((row, tally)) = self.row_to_decode(Name::of_sends(&cqe), when) else {
             return nameless();
         };
-        let Row { queue: Queue::Send(ledger), progress, qp_num, .. } = row else {
-            return nameless();
-        };
-        let (ledger, finished) = (ledger.view(), progress.finished);
         let (end, status) = (Index::from(cqe.sq_cons.get()), cqe.status);
         // Usually the last send alone asked for a CQE, and there is nothing to say of the others.
-        if status == SendStatus::OK
+        if let Row { queue: Queue::Send(ledger), progress, qp_num, .. } = row
+            && let (ledger, finished) = (ledger.view(), progress.finished)
+            && status == SendStatus::OK
             && end.is_within(finished, ledger.posted.get())
             && let last = ledger.entry(end.previous())
             && let summary = last.summary()
