@@ -72,7 +72,7 @@ impl Example {
             icid: 1,
             doorbell: Doorbell::new(Register::new(&page, CQ_REGISTER).unwrap(), None).unwrap(),
             has_channel: false,
-            stock_doorbells: false,
+            has_shortcuts: true,
             pollers: LockMode::any_thread(),
             tally: None,
         })

@@ -7,7 +7,7 @@ mod arch {
     use std::sync::atomic::{Ordering, compiler_fence};
 
     #[inline(always)]
-    pub fn flush_doorbells() {
+    pub fn fence_doorbells() {
         // SAFETY: a fence changes no register and no memory.
         unsafe { asm!("sfence", options(nostack, preserves_flags)) }
     }
@@ -28,7 +28,7 @@ mod arch {
     use std::arch::asm;
 
     #[inline(always)]
-    pub fn flush_doorbells() {
+    pub fn fence_doorbells() {
         // SAFETY: a barrier changes no register and no memory.
         unsafe { asm!("dsb st", options(nostack, preserves_flags)) }
     }
@@ -53,7 +53,7 @@ mod arch {
     use std::sync::atomic::{Ordering, fence};
 
     #[inline(always)]
-    pub fn flush_doorbells() {
+    pub fn fence_doorbells() {
         fence(Ordering::SeqCst);
     }
 
@@ -71,11 +71,11 @@ mod arch {
 /// A poster's doorbell causes the CQE that a poller reads. To loom, that is a pair of fences.
 #[cfg(loom)]
 mod arch {
-    pub fn flush_doorbells() {
+    pub fn fence_doorbells() {
         loom::sync::atomic::fence(loom::sync::atomic::Ordering::SeqCst);
     }
 
-    pub use {flush_doorbells as after_ownership, flush_doorbells as before_publishing};
+    pub use {fence_doorbells as after_ownership, fence_doorbells as before_publishing};
 }
 
 /// Keeps the loads of a CQE's body after the load of its toggle bit.
@@ -83,4 +83,4 @@ pub use arch::after_ownership;
 /// Makes earlier stores to memory visible to the NIC before later ones.
 pub use arch::before_publishing;
 /// Finishes all earlier stores, to memory and to the doorbell page, before any later one.
-pub use arch::flush_doorbells;
+pub use arch::fence_doorbells;

@@ -3,7 +3,7 @@
 //!
 //! A doorbell is a store to a page of the NIC's own memory, which says "queue N now has M
 //! requests". The page is write-combining (`qedr_mmap`, in Linux's `qedr/verbs.c`). So the CPU may
-//! hold stores to it back, merge them and reorder them, until a fence flushes them.
+//! hold stores to it back, merge them and reorder them, until a fence sends them on.
 //!
 //! A busy NIC may drop doorbells. Each queue therefore keeps its last one in a recovery record, and
 //! the kernel rings all the records again after a drop (`qed_db_rec_handler`).
@@ -13,7 +13,7 @@ use std::ptr::NonNull;
 use qedr_hsi::{DPM_WINDOW_STRIDE, DPM_WINDOW_WORDS, RdmaPwmVal16Data, RdmaPwmVal32Data};
 use zerocopy::transmute;
 
-use super::barrier::flush_doorbells;
+use super::barrier::fence_doorbells;
 use super::pages::Pages;
 use super::window::{DoorbellPage, Window};
 use crate::os::cpu::prefetch;
@@ -65,15 +65,15 @@ impl<W: Word> Register<W> {
         Ok(Self { address, _page: page.clone() })
     }
 
-    /// Stores `word`. The last store to the page must have been flushed.
+    /// Stores `word`. A fence must have followed the last store to the page.
     #[inline(always)]
-    pub fn store_and_flush(&self, word: W) {
+    pub fn store_and_fence(&self, word: W) {
         // SAFETY: `new` checked that the address is aligned and inside the page.
         unsafe { self.address.write_volatile(word.raw()) };
         // Without this fence, the store could still be in CPU A's write-combining buffer when A
         // unlocks. CPU B would ring a later count first, and A's would then take the NIC back.
         // Or A would ring another queue at the same address, and the buffer would keep only that.
-        flush_doorbells();
+        fence_doorbells();
     }
 }
 
@@ -132,22 +132,22 @@ impl<W: Word> Doorbell<W> {
     pub fn ring_recording(&mut self, word: W, record: W) {
         // Without this fence, the doorbell could overtake the stores to the ring, and the NIC would
         // fetch the last lap's WQE. The same goes for the record, which the kernel may ring at once.
-        flush_doorbells();
+        fence_doorbells();
         // Record first, so that the kernel can replay a dropped doorbell even if we are preempted next.
         self.record(record);
-        self.register.store_and_flush(word);
+        self.register.store_and_fence(word);
     }
 
     /// Announces `word` by the burst that `write` pushes.
     #[inline(always)]
     pub fn burst(&mut self, window: Window, word: W, write: impl FnOnce(&mut Burst)) {
         // If the NIC aborts the burst it fetches the WQE, which must be in memory by then.
-        flush_doorbells();
+        fence_doorbells();
         let mut burst = Burst { window, written: 0 };
         write(&mut burst);
         // Without this fence, the window's next owner could write on another CPU while the end of
         // this burst is still in our buffer, and the NIC would get the two mixed.
-        flush_doorbells();
+        fence_doorbells();
         // Record last, or the kernel's replay could announce the request before its burst arrives.
         self.record(word);
     }
@@ -196,7 +196,7 @@ impl Burst<'_> {
         if self.written.is_multiple_of(TRANSFER_WORDS) && self.written > 0 {
             // Each 64 bytes are in a buffer of their own, and buffers leave in any order. Without
             // this fence a later part could arrive first, and the NIC would abort the burst.
-            flush_doorbells();
+            fence_doorbells();
         }
     }
 

@@ -132,7 +132,7 @@ impl Arming {
 
     /// Comes before a doorbell that only reports `consumed` CQEs.
     #[inline(always)]
-    pub fn report(&mut self, consumed: u32, slots: u32) {
+    pub fn before_doorbell(&mut self, consumed: u32, slots: u32) {
         if self.stage == Stage::Unarmed {
             return;
         }
@@ -213,7 +213,7 @@ mod tests {
         let mut arming = armed(Any);
         assert_eq!(shown(&arming), (Any, Any));
         arming.has_fired();
-        arming.report(5, 128);
+        arming.before_doorbell(5, 128);
         assert_eq!(shown(&arming), (Nothing, Any));
     }
 
@@ -224,7 +224,7 @@ mod tests {
         {
             let mut arming = armed(trigger);
             assert_eq!(arming.awaits_proof(), trigger == Any);
-            arming.report(consumed, 128);
+            arming.before_doorbell(consumed, 128);
             assert_eq!(arming.to_ring(), rung);
         }
     }
@@ -242,9 +242,9 @@ mod tests {
             let mut arming = armed(Any);
             arming.arm(trigger, 1);
             arming.read_event(|| true);
-            arming.report(129, 128);
+            arming.before_doorbell(129, 128);
             assert_eq!(shown(&arming), (Nothing, Any));
-            arming.report(130, 128);
+            arming.before_doorbell(130, 128);
             assert_eq!((arming.to_record(false), arming.pending()), (after_a_lap, after_a_lap));
         }
     }

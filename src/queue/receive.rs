@@ -40,7 +40,7 @@ pub struct ReceiveSetup {
     pub doorbell: Doorbell<RdmaPwmVal16Data>,
     /// iWARP rings a second doorbell after each first one.
     pub second_doorbell: Option<Register<RdmaPwmVal16Data>>,
-    pub stock_doorbells: bool,
+    pub has_shortcuts: bool,
 }
 
 #[repr(C)]
@@ -54,7 +54,7 @@ pub struct ReceiveQueue {
     doorbell: Doorbell<RdmaPwmVal16Data>,
     second_doorbell: Option<Register<RdmaPwmVal16Data>>,
     depth: u16,
-    stock_doorbells: bool,
+    has_shortcuts: bool,
 }
 
 impl Receives for ReceiveQueue {
@@ -90,13 +90,13 @@ impl Receives for ReceiveQueue {
         self.doorbell.ring(self.doorbell_word(tail.get()));
         if let Some(second) = &self.second_doorbell {
             unlikely();
-            second.store_and_flush(self.doorbell_word(IWARP_POST_RQ_COMMAND));
+            second.store_and_fence(self.doorbell_word(IWARP_POST_RQ_COMMAND));
         }
     }
 
     #[inline(always)]
     fn posts_one_by_one(&self) -> bool {
-        self.stock_doorbells
+        !self.has_shortcuts
     }
 }
 
@@ -104,7 +104,7 @@ impl Receives for ReceiveQueue {
 impl ReceiveQueue {
     /// It starts closed.
     pub(super) fn new(setup: ReceiveSetup, ledger: Ledger<ReceiveEntry>) -> Self {
-        let ReceiveSetup { ring, depth, icid, doorbell, second_doorbell, stock_doorbells } = setup;
+        let ReceiveSetup { ring, depth, icid, doorbell, second_doorbell, has_shortcuts } = setup;
         let mut queue = Self {
             ledger,
             tail: Index::default(),
@@ -114,7 +114,7 @@ impl ReceiveQueue {
             doorbell,
             second_doorbell,
             depth,
-            stock_doorbells,
+            has_shortcuts,
         };
         queue.restart();
         queue

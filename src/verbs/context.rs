@@ -47,7 +47,7 @@ pub struct Context {
     name: Name,
     pub page: Shared<DoorbellPage>,
     pub iwarp: bool,
-    pub stock_doorbells: bool,
+    pub has_shortcuts: bool,
     pub dpm: DpmLimits,
     pub edpm_always_acks: bool,
     pub max_send_wr: u32,
@@ -69,7 +69,7 @@ impl Context {
         iwarp: bool,
         kernel: &qedr_alloc_ucontext_resp,
         settings: Settings,
-        stock_doorbells: bool,
+        has_shortcuts: bool,
     ) -> Result<Self> {
         let offers = |flag| u32::from(kernel.dpm_flags) & flag != 0;
         let (ldpm_limit, transfer_bytes, edpm_limit) = match offers(QEDR_DPM_SIZES_SET) {
@@ -82,7 +82,7 @@ impl Context {
         let edpm = !iwarp && offers(QEDR_DPM_TYPE_ROCE_ENHANCED);
         let ldpm =
             offers(if iwarp { QEDR_DPM_TYPE_IWARP_LEGACY } else { QEDR_DPM_TYPE_ROCE_LEGACY });
-        let many_windows = kernel.wids_enabled != 0 && !stock_doorbells;
+        let many_windows = kernel.wids_enabled != 0 && has_shortcuts;
         let windows = if many_windows { kernel.wid_count.into() } else { 1 };
         let pages = Pages::from_kernel(device, kernel.db_pa, kernel.db_size as usize)?;
         let depth = |kernel_limit: u32| kernel_limit.min(MAX_DEPTH.into());
@@ -91,7 +91,7 @@ impl Context {
             name,
             page: DoorbellPage::new(pages, windows)?,
             iwarp,
-            stock_doorbells,
+            has_shortcuts,
             dpm: DpmLimits {
                 edpm: (dpm && edpm).then_some(edpm_limit),
                 ldpm: (dpm && ldpm).then_some(ldpm_limit),
@@ -229,7 +229,7 @@ unsafe fn open(
         // SAFETY: the kernel has just opened the context.
         Doorbells::Default => !iwarp && unsafe { device::has_passed(opened) },
     };
-    let context = Context::new(fd, name, iwarp, &response.driver, settings, !has_shortcuts)?;
+    let context = Context::new(fd, name, iwarp, &response.driver, settings, has_shortcuts)?;
     // Only an `ioctl` fills in `core_support`, so a recent kernel need not be asked.
     // SAFETY: the device is one of ours, and the command has just written the field, if anything did.
     let core_support = unsafe { (*device.cast::<provider::Device>()).core_support };

@@ -15,7 +15,7 @@ pub extern "C" fn post_recv(qp: Object<Qp>, wr: Option<&RecvWr>, bad: BadWr<Recv
     let Some(wr) = wr else { return bad.accept() };
     match qp.pair().ok().and_then(|pair| pair.receive.as_ref()) {
         Some(queue) => lock_and_post(queue, wr, bad),
-        None => bad.report_as("ibv_post_recv", wr, Err(Refusal::NoQueue)),
+        None => bad.answer_as("ibv_post_recv", wr, Err(Refusal::NoQueue)),
     }
 }
 
@@ -52,7 +52,7 @@ fn post_one<Queue: Receives>(
         queue.post_staged();
     }
     drop(queue);
-    bad.report_as(Queue::VERB, wr, outcome)
+    bad.answer_as(Queue::VERB, wr, outcome)
 }
 
 /// The receives before one that is refused are posted.
@@ -66,7 +66,7 @@ extern "C" fn lock_and_post_list<Queue: Receives>(
         Ok(mut queue) => post_list(&mut *queue, head),
         Err(stuck) => (head, Err(stuck.into())),
     };
-    bad.report_as(Queue::VERB, last, outcome)
+    bad.answer_as(Queue::VERB, last, outcome)
 }
 
 /// Returns the last receive that it tried.

@@ -40,7 +40,7 @@ pub extern "C" fn post_send(qp: Object<Qp>, wr: Option<&SendWr>, bad: BadWr<Send
 extern "C" fn wait_and_post(qp: Object<Qp>, wr: &SendWr, bad: BadWr<SendWr>) -> c_int {
     match qp.pair().and_then(|pair| Ok(pair.send.lock(Patience::Endless)?)) {
         Ok(queue) => post(queue, wr, bad, &qp.inline_all),
-        Err(refusal) => bad.report(wr, Err(refusal)),
+        Err(refusal) => bad.answer(wr, Err(refusal)),
     }
 }
 
@@ -100,7 +100,7 @@ extern "C" fn unlock_and_refuse(
     refusal: Refusal,
 ) -> c_int {
     drop(queue);
-    bad.report(wr, Err(refusal))
+    bad.answer(wr, Err(refusal))
 }
 
 type Post<Item> = extern "C" fn(Locked, &SendWr, BadWr<SendWr>, &[Item]) -> c_int;
@@ -207,5 +207,5 @@ extern "C" fn post_list(
     let (last, outcome) = stage_list(&mut queue, head, all);
     post_staged(&mut queue, start, head, all);
     drop(queue);
-    bad.report(last, outcome)
+    bad.answer(last, outcome)
 }

@@ -278,33 +278,32 @@ impl Plan<'_> {
     fn into_qp(
         self,
         context: &Context,
-        kernel: &qedr_create_qp_uresp,
+        response: &qedr_create_qp_uresp,
         qp_num: u32,
         caps: SendCaps,
         is_extended: bool,
     ) -> Result<Qp> {
-        let (domain, capacity, stock_doorbells) =
-            (&self.pd.0, self.capacity, context.stock_doorbells);
+        let (domain, capacity, has_shortcuts) = (&self.pd.0, self.capacity, context.has_shortcuts);
         let send = SendSetup {
             ring: self.send_ring,
             depth: capacity.max_send_wr as u16,
-            icid: kernel.sq_icid,
-            doorbell: context.doorbell(kernel.sq_db_offset, kernel.sq_db_rec_addr)?,
+            icid: response.sq_icid,
+            doorbell: context.doorbell(response.sq_db_offset, response.sq_db_rec_addr)?,
             windows: domain.windows(&context.page),
             caps,
             dpm: context.dpm,
             is_extended,
             tally: Tally::for_qp(context.counts()),
         };
-        let second = || context.iwarp.then(|| Register::new(&context.page, kernel.rq_db2_offset));
+        let second = || context.iwarp.then(|| Register::new(&context.page, response.rq_db2_offset));
         let source = match (self.receive_ring, self.srq) {
             (Some(ring), _) => ReceiveSource::Own(ReceiveSetup {
                 ring,
                 depth: capacity.max_recv_wr as u16,
-                icid: kernel.rq_icid,
-                doorbell: context.doorbell(kernel.rq_db_offset, kernel.rq_db_rec_addr)?,
+                icid: response.rq_icid,
+                doorbell: context.doorbell(response.rq_db_offset, response.rq_db_rec_addr)?,
                 second_doorbell: second().transpose()?,
-                stock_doorbells,
+                has_shortcuts,
             }),
             (None, Some(srq)) => ReceiveSource::Srq(&srq.body().queue),
             (None, None) => ReceiveSource::None,

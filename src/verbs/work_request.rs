@@ -163,7 +163,7 @@ impl<Wr> BadWr<'_, Wr> {
 
     /// Returns the verb's result.
     #[inline(always)]
-    pub fn report_as(self, verb: &str, last: &Wr, outcome: Result<(), Refusal>) -> c_int {
+    pub fn answer_as(self, verb: &str, last: &Wr, outcome: Result<(), Refusal>) -> c_int {
         let Err(refusal) = outcome else { return self.accept() };
         self.0.inspect(|bad| bad.set(last));
         refused_on_data_path(verb, refusal)
@@ -175,8 +175,8 @@ impl BadWr<'_, SendWr> {
     pub const OF_BATCH: Self = Self(None, PhantomData);
 
     #[inline(always)]
-    pub fn report(self, last: &SendWr, outcome: Result<(), Refusal>) -> c_int {
+    pub fn answer(self, last: &SendWr, outcome: Result<(), Refusal>) -> c_int {
         let verb = if self.0.is_some() { "ibv_post_send" } else { "ibv_wr_complete" };
-        self.report_as(verb, last, outcome)
+        self.answer_as(verb, last, outcome)
     }
 }

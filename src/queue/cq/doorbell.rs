@@ -72,13 +72,13 @@ impl CqDoorbell {
 
     /// Rings if the NIC must now hear of `head`. Returns what is left of the [slack](Self::whole_slack).
     #[inline(always)]
-    pub fn report(&mut self, ring: &CqRing, head: Position, has_backlog: bool) -> i32 {
+    pub fn ring_if_due(&mut self, ring: &CqRing, head: Position, has_backlog: bool) -> i32 {
         let consumed = self.consumed(ring, head, has_backlog);
         let unreported = consumed.wrapping_sub(self.reported);
         if unreported < self.due_at {
             return self.whole_slack() - unreported.cast_signed();
         }
-        self.arming.report(consumed, ring.slots());
+        self.arming.before_doorbell(consumed, ring.slots());
         self.ring(consumed, has_backlog);
         self.whole_slack()
     }
@@ -146,6 +146,6 @@ impl SpareRegister {
     pub fn arm(&self, ring: &CqRing, trigger: Trigger) {
         let (head, has_backlog) = ring.head_and_backlog();
         let consumed = ring.count(head).wrapping_sub(has_backlog.into());
-        self.register.store_and_flush(self.address.word(consumed, trigger));
+        self.register.store_and_fence(self.address.word(consumed, trigger));
     }
 }

@@ -60,7 +60,7 @@ pub struct CqSetup {
     pub icid: u16,
     pub doorbell: Doorbell<RdmaPwmVal32Data>,
     pub has_channel: bool,
-    pub stock_doorbells: bool,
+    pub has_shortcuts: bool,
     pub pollers: LockMode,
     pub tally: Option<Tally>,
 }
@@ -100,8 +100,7 @@ impl CompletionQueue {
         use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
         static SERIAL: AtomicU64 = AtomicU64::new(1);
 
-        let CqSetup { ring, spare, icid, doorbell, has_channel, tally, .. } = setup;
-        let has_shortcuts = !setup.stock_doorbells;
+        let CqSetup { ring, spare, icid, doorbell, has_channel, has_shortcuts, tally, .. } = setup;
         // A doorbell for every 32 CQEs costs little, so most spare slots go to added signals.
         let slack = (spare / 8).max(32).min(spare / 2);
         // Any thread may read an event, whatever the program has promised of its polls. It could

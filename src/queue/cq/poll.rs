@@ -96,7 +96,7 @@ impl CompletionQueue {
         if state.doorbell.arming.awaits_proof() {
             self.look_for_proof_of_firing(state);
         }
-        state.slack_left = state.doorbell.report(&self.ring, head, has_backlog);
+        state.slack_left = state.doorbell.ring_if_due(&self.ring, head, has_backlog);
     }
 
     /// A program that arms a CQ and never sleeps on it, as UCX does, should still get added signals.

@@ -52,19 +52,19 @@ pub unsafe fn create_ring<R>(
         let created = raw::create_cq(context.device, request(cqe), driver)?;
         Ok((ring.slots() - 1 - depth, ring, memory, created.core.cq_handle, created.driver))
     };
-    let stock_doorbells = context.stock_doorbells;
+    let has_shortcuts = context.has_shortcuts;
     let wanted = CqRing::slots_for(spare_slots(depth)) as usize * CQE_BYTES;
     // Spare slots are locked memory, and must not cost a program the CQ that stock would give it.
     let without_spare_slots = || create(MemlockShare::default());
-    let (spare, ring, memory, handle, kernel) = match stock_doorbells {
-        true => without_spare_slots(),
-        false => create(MemlockShare::take(wanted, page_size()))
+    let (spare, ring, memory, handle, response) = match has_shortcuts {
+        true => create(MemlockShare::take(wanted, page_size()))
             .or_else(|_: Error| without_spare_slots()),
+        false => without_spare_slots(),
     }?;
-    let (icid, has_channel) = (kernel.icid, !channel.is_null());
-    let adopted = context.doorbell(kernel.db_offset, kernel.db_rec_addr).and_then(|doorbell| {
+    let (icid, has_channel) = (response.icid, !channel.is_null());
+    let adopted = context.doorbell(response.db_offset, response.db_rec_addr).and_then(|doorbell| {
         let setup =
-            CqSetup { ring, spare, icid, doorbell, has_channel, stock_doorbells, pollers, tally };
+            CqSetup { ring, spare, icid, doorbell, has_channel, has_shortcuts, pollers, tally };
         adopt(KernelCq::new(CompletionQueue::new(setup)?, handle))
     });
     adopted

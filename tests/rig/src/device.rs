@@ -205,7 +205,7 @@ fn kernel_cq(settings: Settings, ring: CqRing, spare: u32) -> (KernelCq, CqMemor
         icid: CQ_ICID,
         doorbell,
         has_channel: false,
-        stock_doorbells: settings.stock_doorbells,
+        has_shortcuts: !settings.stock_doorbells,
         pollers: settings.lock_mode(),
         // There is one only if `QEDR_RS_STATS` is set.
         tally: Tally::for_cq(counts::process::device(&[0; _])),
@@ -372,7 +372,7 @@ impl Qp {
         let receive_cq = in_receive_cq.as_ref().map(|reservation| &reservation.queue);
         let bindings = Bindings::new(&in_send_cq.queue, receive_cq).unwrap();
         let (handle, page, depth) = (bindings.handle(), page(), spec.depth);
-        let Settings { stock_doorbells, .. } = settings;
+        let has_shortcuts = !settings.stock_doorbells;
 
         let (ring, (sq_doorbell, send_bell)) =
             (WorkRing::new(depth, 18).unwrap(), doorbell(&page, 0));
@@ -407,7 +407,7 @@ impl Qp {
                 receive = Some((Memory::of(ring.pages()), bell));
                 let (icid, second_doorbell) = (!spec.number, settings.iwarp.then_some(second));
                 let setup =
-                    ReceiveSetup { ring, depth, icid, doorbell, second_doorbell, stock_doorbells };
+                    ReceiveSetup { ring, depth, icid, doorbell, second_doorbell, has_shortcuts };
                 ReceiveSource::Own(setup)
             }
             Receiver::Shared(_, srq) => ReceiveSource::Srq(&srq.object.body().queue),

@@ -94,8 +94,8 @@ pub const MUTANTS: &[Mutant] = &[
         suites: &[DoorbellOrder],
         edits: &[[
             "src/queue/cq/poll.rs",
-            "state.slack_left = state.doorbell.report(",
-            "state.table.publish_progress();\nstate.slack_left = state.doorbell.report(",
+            "state.slack_left = state.doorbell.ring_if_due(",
+            "state.table.publish_progress();\nstate.slack_left = state.doorbell.ring_if_due(",
         ]],
     },
     Mutant {
