@@ -71,7 +71,8 @@ pub enum Queues {
     Pair(QueuePair),
 }
 
-#[repr(C)]
+/// It starts on a cache line, so that a post reads the same few lines wherever malloc puts it.
+#[repr(C, align(64))]
 pub struct Qp {
     pub inline_all: Option<InlineAll>,
     /// Only an extended QP has one.
