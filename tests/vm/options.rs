@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use qedr_client::sys::{IBV_ATOMIC_NONE, IBV_QPS_RESET};
+use qedr_client::sys::IBV_ATOMIC_NONE;
 use qedr_client::{Context, Link, Op, QpConfig, RecvWr, SendWr, connect_pair};
 use qedr_emu_api::Fault;
 use qedr_tests::compile::{compile, output_of};
