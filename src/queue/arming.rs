@@ -110,6 +110,13 @@ impl Arming {
         }
     }
 
+    /// From now on, only a new arming puts the flag in a doorbell.
+    pub fn stop_repeating(&mut self) {
+        if self.stage == Stage::Armed {
+            (self.stage, self.awaits_proof) = (Stage::Doubtful, false);
+        }
+    }
+
     #[inline(always)]
     pub fn awaits_proof(&self) -> bool {
         self.awaits_proof

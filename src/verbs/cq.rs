@@ -130,10 +130,17 @@ pub extern "C" fn destroy_cq(cq: Owned<Cq>) -> c_int {
 }
 
 fn destroy(cq: Owned<Cq>) -> Result<()> {
-    contain(|| destroy_added_rings(cq.object()))?;
+    let object = cq.object();
+    contain(|| {
+        // The kernel will refuse a CQ that has queues, and a forked child reads no events.
+        if !object.rings.has_queues() && !object.is_inherited() {
+            object.rings.all().for_each(|ring| ring.queue.prepare_to_destroy());
+        }
+        destroy_added_rings(object)
+    })?;
     // libibverbs then waits until the program has acknowledged every event that it has read. The
     // thread may be cancelled meanwhile, so this step is not contained.
     // SAFETY: the header is live, and has the first ring's handle.
-    unsafe { command!(ibv_cmd_destroy_cq(cq.object().public())) }?;
+    unsafe { command!(ibv_cmd_destroy_cq(object.public())) }?;
     contain(|| cq.destroy(|_| Ok(())))
 }

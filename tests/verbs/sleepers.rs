@@ -136,3 +136,23 @@ fn a_completion_raises_an_event_after_a_reset_flushed_another_qp() {
         assert_eq!(wakes.find(|ids| !ids.is_empty()), Some(vec![2]));
     });
 }
+
+/// Such an event arms the CQ again. The kernel may by then have given its doorbell to another CQ.
+#[test]
+fn an_empty_event_rings_no_doorbell_of_a_cq_that_is_being_destroyed() {
+    uncounted(ours()).test(|| {
+        let pair = Pair::for_many();
+        let channel = pair.a.host.context.create_channel().unwrap();
+        for_each_hold(11, |hold| {
+            let cq = pair.a.host.context.create_cq_on(256, Some(&channel)).unwrap();
+            let connection = pair.add_connection(&QpConfig::rc(&cq));
+            connection.near.post_recv(&pair.a.receives([1])).unwrap();
+            cq.arm(false).unwrap();
+            connection.near.move_to(IBV_QPS_RESET).unwrap();
+            drop(connection);
+            let (event, ()) = hold.race(|| channel.event(PATIENCE), || drop(cq));
+            assert!(event.unwrap().is_some(), "{hold}");
+            assert!(counters().violations.is_empty(), "{hold}");
+        });
+    });
+}

@@ -83,6 +83,16 @@ impl CompletionQueue {
         }
     }
 
+    /// Comes before the kernel destroys the CQ. Another thread may be reading an event meanwhile, and
+    /// must not arm it again: the kernel may already have given its doorbell to a new CQ.
+    pub fn prepare_to_destroy(&self) {
+        if self.has_channel
+            && let Ok(mut state) = self.state.seize(Patience::Limited)
+        {
+            state.doorbell.arming.stop_repeating();
+        }
+    }
+
     /// Makes this CQ, which has no queues yet, as armed and as slept on as `other`.
     pub fn copy_arming(&self, other: &Self) -> Result<()> {
         let (is_sleeper, pending) = {
