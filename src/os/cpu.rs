@@ -22,7 +22,7 @@ pub fn prefetch<T>(_address: *const T) {
     }
 }
 
-/// The address of this thread's control block, which is a multiple of 8 and not 0. No two live
+/// The address of this thread's control block, which is a multiple of 16 and not 0. No two live
 /// threads have the same, but a new thread may get that of one which has ended.
 #[cfg(not(loom))]
 #[inline(always)]
@@ -41,13 +41,14 @@ pub fn this_thread() -> usize {
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     // SAFETY: `pthread_self` takes nothing and cannot fail.
     unsafe {
-        thread = libc::pthread_self() as usize;
+        // A block may be less aligned here. Each is far larger than 16 bytes, so they still differ.
+        thread = libc::pthread_self() as usize & !15;
     }
     thread
 }
 
 #[cfg(loom)]
 pub fn this_thread() -> usize {
-    loom::thread_local!(static MARK: Box<u64> = Box::new(0));
+    loom::thread_local!(static MARK: Box<u128> = Box::new(0));
     MARK.with(|mark| (&raw const **mark).addr())
 }

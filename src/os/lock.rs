@@ -73,6 +73,8 @@ impl LockMode {
 }
 
 /// How long to wait for another thread's call, which never ends if that thread was cancelled in it.
+///
+/// A wait is a count of naps. So it is shorter for a real-time thread, and longer on a busy machine.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Patience {
     /// For a verb that the stock provider would keep waiting too.
@@ -108,7 +110,7 @@ impl From<Stuck> for Error {
 }
 
 // Both words of a lock are a thread's address, with flags in its low bits.
-const THREAD: usize = !7;
+const THREAD: usize = !15;
 /// In `caller`: a call is under way.
 const BUSY: usize = 1;
 /// In `caller`: a batch or an extended poll is between two of its calls.
@@ -117,6 +119,8 @@ const OPEN: usize = 2;
 const QUEUED: usize = 1;
 /// In either: a waiter has given up on this holder, so later ones need not wait as long.
 const OVERDUE: usize = 4;
+/// In either: even a waiter with [`Patience::Long`] has given up on this holder.
+const ABANDONED: usize = 8;
 
 #[repr(C)]
 pub struct Lock<T> {
@@ -391,14 +395,16 @@ impl Waiter {
         }
         let naps = self.wait.naps() - self.naps_when_empty;
         let is_overdue = naps >= NAPS_OF_LIMITED_PATIENCE || holder & OVERDUE != 0;
-        let gives_up = match self.patience {
-            Patience::Endless => false,
-            Patience::Long => naps >= NAPS_OF_LONG_PATIENCE || is_overdue && has_ended(),
-            Patience::Limited => is_overdue,
+        // Even an abandoned holder gets one nap, or a real-time poller could keep it from its CPU.
+        let most_naps = if holder & ABANDONED != 0 { 1 } else { NAPS_OF_LONG_PATIENCE };
+        let (gives_up, flags) = match self.patience {
+            Patience::Endless => (false, 0),
+            Patience::Long => (naps >= most_naps || is_overdue && has_ended(), OVERDUE | ABANDONED),
+            Patience::Limited => (is_overdue, OVERDUE),
         };
         if gives_up {
-            // If the holder does go on, its unlock wipes the flag.
-            let _ = word.compare_exchange(holder, holder | OVERDUE, Relaxed, Relaxed);
+            // If the holder does go on, its unlock wipes the flags.
+            let _ = word.compare_exchange(holder, holder | flags, Relaxed, Relaxed);
             return Err(Stuck);
         }
         self.wait.once();

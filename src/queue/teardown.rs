@@ -37,7 +37,7 @@ pub struct CqBinding {
 impl CqBinding {
     /// Takes an empty row. Nothing that a poller sees changes yet.
     pub fn new(cq: &Shared<CompletionQueue>) -> Result<Self> {
-        let row = cq.state.seize(Patience::Endless)?.table.take_row()?;
+        let row = cq.state.seize(Patience::Long)?.table.take_row()?;
         Ok(Self { cq: cq.clone(), row })
     }
 
@@ -50,12 +50,12 @@ impl CqBinding {
         let binding = Self::new(cq)?;
         // The kernel frees an id before the verb that destroys its SRQ gets to the CQ. So the id may
         // still be the old SRQ's here, and the ring may still have that SRQ's CQEs.
-        let mut state = cq.state.seize(Patience::Endless)?;
+        let mut state = cq.state.seize(Patience::Long)?;
         if let Some(old_row) = state.table.xrc_row(id) {
             close(cq, &mut state, old_row);
             drop(state);
-            sweep(cq, Patience::Endless)?;
-            state = cq.state.seize(Patience::Endless)?;
+            sweep(cq, Patience::Long)?;
+            state = cq.state.seize(Patience::Long)?;
         }
         state.table.set_xrc_row(id, binding.row)?;
         drop(state);
@@ -70,7 +70,7 @@ impl CqBinding {
 
     /// From now on, CQEs with this handle complete `queue`'s requests. The row must be empty.
     pub fn add_queue(&self, handle: Handle, qp_num: u32, queue: Queue) -> Result<()> {
-        self.change_row(Patience::Endless, |row| *row = Row::new(handle, qp_num, queue))
+        self.change_row(Patience::Long, |row| *row = Row::new(handle, qp_num, queue))
     }
 
     /// From now on the queue's CQEs complete nothing, and those so far give their slots back.
@@ -82,7 +82,7 @@ impl CqBinding {
 
     /// The same, for a row whose next queue will have the same handle.
     pub fn clear(&self) -> Result<()> {
-        self.empty_row(Patience::Endless, true)
+        self.empty_row(Patience::Long, true)
     }
 
     fn empty_row(&self, patience: Patience, is_handle_reused: bool) -> Result<()> {

@@ -86,6 +86,21 @@ fn long_patience_gives_up_early_only_on_a_thread_that_has_ended() {
 }
 
 #[test]
+fn only_the_first_waiter_waits_long_for_a_holder_that_is_stopped() {
+    let lock = Lock::new((), LockMode::any_thread());
+    let waits_after = |naps| {
+        let mut waiter = Waiter { wait: Wait::after_naps(naps), ..Waiter::new(Long) };
+        elsewhere(|| waiter.once(&lock).is_ok())
+    };
+    // The second round shows that an unlock forgives the holder.
+    for _ in 0..2 {
+        let _held = lock.lock(Endless).unwrap();
+        assert_eq!([1, NAPS_OF_LONG_PATIENCE].map(waits_after), [true, false]);
+        assert_eq!([0, 1].map(waits_after), [true, false]);
+    }
+}
+
+#[test]
 fn a_napping_waiter_turns_later_calls_away() {
     let lock = Lock::new((), LockMode::any_thread());
     lock.lock(Endless).unwrap().keep_open();

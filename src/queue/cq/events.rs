@@ -96,11 +96,11 @@ impl CompletionQueue {
     /// Makes this CQ, which has no queues yet, as armed and as slept on as `other`.
     pub fn copy_arming(&self, other: &Self) -> Result<()> {
         let (is_sleeper, pending) = {
-            let mut state = other.state.seize(Patience::Endless)?;
+            let mut state = other.state.seize(Patience::Long)?;
             other.report(&mut state, other.ring.head());
             (state.doorbell.arming.is_sleeper, state.doorbell.arming.pending())
         };
-        let mut state = self.state.seize(Patience::Endless)?;
+        let mut state = self.state.seize(Patience::Long)?;
         if is_sleeper {
             self.count_event(&mut state);
             self.welcome_added_signals(false);

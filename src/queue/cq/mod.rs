@@ -136,7 +136,7 @@ impl CompletionQueue {
 
     /// At least this many of the program's CQEs are waiting.
     pub fn waiting(&self) -> Result<u32> {
-        let state = self.state.seize(Patience::Endless)?;
+        let state = self.state.seize(Patience::Long)?;
         let (ring, head) = (&self.ring, self.ring.head());
         let in_ring = ring.count(ring.end_of_written(head)).wrapping_sub(ring.count(head));
         let cqes = state.backlog.len() + in_ring;

@@ -1,12 +1,14 @@
 /*
  * Cancels a busy poller asynchronously, at each of the provider's instructions in turn. The thread
- * must end without aborting the process, and its queues can then be destroyed.
+ * must end without aborting the process, and its queues can then be destroyed. A new QP on its CQs
+ * may be refused, but the call must return.
  *
  * A cancellation unwinds the thread, which Rust allows through few frames. So this test steps
  * through the poll by itself, as tests/src/stepping.rs does for the others.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <errno.h>
 #include <pthread.h>
 #include <signal.h>
 #include <ucontext.h>
@@ -76,6 +78,17 @@ static void *poll_stepwise(void *argument)
 	return NULL;
 }
 
+static void try_another_qp(struct ibv_qp *old)
+{
+	struct ibv_qp_init_attr wanted = {
+		.send_cq = old->send_cq, .recv_cq = old->recv_cq,
+		.cap = { 1, 1, 1, 1, 8 }, .qp_type = IBV_QPT_RC
+	};
+	struct ibv_qp *qp = ibv_create_qp(end.pd, &wanted);
+
+	CHECK(qp ? !ibv_destroy_qp(qp) : errno == EDEADLK);
+}
+
 static void *destroy_queues(void *argument)
 {
 	struct ibv_qp *qp = argument;
@@ -106,6 +119,9 @@ int main(void)
 		OK(pthread_join(poller, &result));
 		if (instructions % DESTROY_EVERY == 0) {
 			CHECK(destroys < MOST_DESTROYS);
+			/* A new thread could get the poller's stack, and would then not wait at all. */
+			if (destroys % 3 == 2)
+				try_another_qp(qp);
 			OK(pthread_create(&destroyers[destroys++], NULL, destroy_queues, qp));
 		}
 	}

@@ -38,7 +38,7 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         bug: "an XRC SRQ gets the CQEs of one whose destruction races it for the id",
         suites: &[Loom("control::")],
-        edits: &[["src/queue/teardown.rs", "sweep(cq, Patience::Endless)?;", ""]],
+        edits: &[["src/queue/teardown.rs", "sweep(cq, Patience::Long)?;", ""]],
     },
     Mutant {
         bug: "an XRC SRQ loses its row to one whose destruction races it for the id",
@@ -103,8 +103,8 @@ pub const MUTANTS: &[Mutant] = &[
         suites: &[Loom("control::")],
         edits: &[[
             "src/queue/teardown.rs",
-            "seize(Patience::Endless)?.table.take_row",
-            "lock(Patience::Endless)?.table.take_row",
+            "seize(Patience::Long)?.table.take_row",
+            "lock(Patience::Long)?.table.take_row",
         ]],
     },
     Mutant {
