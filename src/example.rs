@@ -50,7 +50,7 @@ pub enum Rung {
 
 pub struct Example {
     pub pair: QueuePair,
-    cq: Shared<CompletionQueue>,
+    pub cq: Shared<CompletionQueue>,
     page: Shared<DoorbellPage>,
     send_ring: NonNull<RdmaSqCommonWqe>,
     cq_ring: NonNull<RdmaCqeRequester>,

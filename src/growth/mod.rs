@@ -209,7 +209,7 @@ impl GrowingCq {
             *reserved = Reserved { ring: reserved.ring + 1, ..Reserved::default() };
             // The ring is listed by now. So an arming that races with us either finds it in the
             // list, or has reached the older ring in time to be copied.
-            self.newest().queue.copy_arming(&newest.queue)?;
+            self.newest().queue.copy_arming(&newest.queue);
         }
         show(self.newest().queue.depth());
         Ok(())

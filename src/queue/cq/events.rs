@@ -6,7 +6,6 @@
 
 use super::{CompletionQueue, Completions, CqState, Decoded, MOST_SPARE, Publish};
 use crate::hw::cq_ring::Position;
-use crate::os::error::Result;
 use crate::os::lock::{Patience, Stuck};
 use crate::queue::arming::Trigger;
 
@@ -87,28 +86,31 @@ impl CompletionQueue {
     /// must not arm it again: the kernel may already have given its doorbell to a new CQ.
     pub fn prepare_to_destroy(&self) {
         if self.has_channel
-            && let Ok(mut state) = self.state.seize(Patience::Limited)
+            && let Ok(mut state) = self.state.seize(Patience::Long)
         {
             state.doorbell.arming.stop_repeating();
         }
     }
 
     /// Makes this CQ, which has no queues yet, as armed and as slept on as `other`.
-    pub fn copy_arming(&self, other: &Self) -> Result<()> {
-        let (is_sleeper, pending) = {
-            let mut state = other.state.seize(Patience::Long)?;
-            other.report(&mut state, other.ring.head());
-            (state.doorbell.arming.is_sleeper, state.doorbell.arming.pending())
+    ///
+    /// It cannot fail, as the kernel already has the ring. If `other` is stuck, we take it to be
+    /// armed, which at worst costs a spare event.
+    pub fn copy_arming(&self, other: &Self) {
+        let (is_sleeper, pending) = match other.state.seize(Patience::Long) {
+            Ok(mut state) => {
+                other.report(&mut state, other.ring.head());
+                (state.doorbell.arming.is_sleeper, state.doorbell.arming.pending())
+            }
+            Err(Stuck) => (false, Trigger::Any),
         };
-        let mut state = self.state.seize(Patience::Long)?;
-        if is_sleeper {
+        if is_sleeper && let Ok(mut state) = self.state.seize(Patience::Long) {
             self.count_event(&mut state);
             self.welcome_added_signals(false);
         }
         if pending != Trigger::Nothing {
-            self.arm_for(&mut state, pending);
+            self.arm(pending == Trigger::Solicited);
         }
-        Ok(())
     }
 
     #[inline(always)]
@@ -151,10 +153,7 @@ impl CompletionQueue {
     /// The polls of a CQ with no channel may lock it with plain stores, if the program has promised
     /// that they take turns. It has promised nothing of its armings.
     #[inline(always)]
-    fn lock_from_any_thread(
-        &self,
-        work: impl FnOnce(&mut CqState),
-    ) -> std::result::Result<(), Stuck> {
+    fn lock_from_any_thread(&self, work: impl FnOnce(&mut CqState)) -> Result<(), Stuck> {
         if self.has_channel
             && let Some(mut state) = self.state.try_lock()
         {
@@ -166,10 +165,31 @@ impl CompletionQueue {
 
     #[cold]
     #[inline(never)]
-    fn wait_for(&self, work: impl FnOnce(&mut CqState)) -> std::result::Result<(), Stuck> {
+    fn wait_for(&self, work: impl FnOnce(&mut CqState)) -> Result<(), Stuck> {
         match self.has_channel {
             true => self.state.lock_or_seize(work),
             false => self.state.seize(Patience::Long).map(|mut state| work(&mut state)),
         }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::example::Example;
+
+    #[test]
+    fn a_new_ring_is_armed_if_the_old_one_is_armed_or_cannot_say() {
+        let old = Example::new().cq;
+        let copied = || {
+            let new = Example::new().cq;
+            new.copy_arming(&old);
+            new.state.lock(Patience::Endless).unwrap().doorbell.arming.pending()
+        };
+        assert_eq!(copied(), Trigger::Nothing);
+        old.arm(true);
+        assert_eq!(copied(), Trigger::Solicited);
+        let _interrupted_poll = old.state.lock(Patience::Endless).unwrap();
+        assert_eq!(copied(), Trigger::Any);
     }
 }
