@@ -21,7 +21,10 @@ impl Suite {
     /// The cargo command that builds it, and the one that runs it.
     fn commands(self, sh: &Shell) -> Result<[Cmd<'_>; 2]> {
         let test = |arguments: &str| cmd!(sh, "cargo test").args(arguments.split(' '));
-        let fuzzer = ["--manifest-path", "fuzz/Cargo.toml", "--bin", "sequence"];
+        // The provider's library has the same file name in every build, as it is also a cdylib. In
+        // a shared target directory, the fuzzer's build of it would overwrite the tests' build.
+        let fuzzer = "--manifest-path fuzz/Cargo.toml --target-dir target/fuzz --bin sequence";
+        let fuzzer = &fuzzer.split(' ').collect::<Vec<_>>();
         let loom = || crate::check::with_loom(sh, "test");
         let (model, fences) =
             ("--package qedr-rig --test properties", "--package qedr-tests --test verbs");
@@ -46,7 +49,9 @@ impl Suite {
     /// If it fails, the first test that did. A mutant that does not build is an error, not a catch.
     fn failure(self, sh: &Shell) -> Result<Option<String>> {
         let [build, run] = self.commands(sh)?;
-        build.quiet().ignore_stderr().run()?;
+        let built = build.ignore_status().output()?;
+        let messages = String::from_utf8_lossy(&built.stderr);
+        ensure!(built.status.success(), "{self:?} does not build:\n{messages}");
         // A failure under loom may abort, and captured output would be lost.
         let run = run.env("RUST_TEST_NOCAPTURE", "1").env("PROPTEST_MAX_SHRINK_ITERS", "0");
         let output = run.ignore_status().output()?;
